@@ -226,3 +226,9 @@ def test_the_tokenizer_must_have_one_trainers_markers(data_of, gpt2):
     wdspipe.add_markers(tokenizer).add_tokens(["<image>", "<|endofchunk|>"])
     with pytest.raises(ValueError, match=r"has both .* add one set"):
         data_of("image_text", tokenizer)
+
+
+def test_rows_without_boxes_come_last_as_covlms_model_needs(data_of, gpt2):
+    loader = data_of("ground_image_text", prob_ground=0.5, single=True, batch_size_laion=12).dataloader
+    has_boxes = (next(iter(loader))[3] == marker(gpt2, "box")).any(dim=1).tolist()
+    assert has_boxes == sorted(has_boxes, reverse=True) and len(set(has_boxes)) == 2

@@ -38,6 +38,24 @@ def resumed_among_fillers():
     return {"before": before, "resumed": train(resumed)["steps"], "unbroken": train(whole)["steps"][6:]}
 
 
+def drawn_fillers():
+    """Rank 1 skips all of its own share, but none of what it draws for its fillers."""
+    own = keys_of(load("one", Numbers(), rank=1, world_size=2, uneven="allow"))
+    first_draws = {row[0][1] for batch in load("one", Numbers(), rank=0, world_size=1) for row in batch}
+
+    class Picky(Numbers):
+        def prepare(self, sample, rng):
+            item = super().prepare(sample, rng)
+            if item[0] in own and item[1] in first_draws:
+                raise wdspipe.Skip("filtered")
+            return item
+
+    stopped, resumed, whole = (load("one", Picky()) for _ in range(3))
+    train(stopped, limit=3)
+    resumed.load_state_dict(stopped.state_dict())
+    return {"resumed": train(resumed)["steps"], "unbroken": train(whole)["steps"]}
+
+
 def marked_fillers():
     class Marked(Numbers):
         def collate(self, rows):
@@ -117,6 +135,9 @@ SCENARIOS = {
         "seven": lambda: train(load("seven", num_workers=1)),
         "many": lambda: train(load("many", num_workers=2, batch_size=4)),
         "single": marked_fillers,
+        "own rank": lambda: train(load("lopsided", Numbers(), shuffle=False, rank=dist.get_rank(), world_size=2)),
+        "other rank": lambda: train(load("uneven", rank=dist.get_rank(), world_size=3)),
+        "drawn fillers": drawn_fillers,
         "length": with_length,
         "drop": lambda: train(load("lopsided", Numbers(), uneven="drop", shuffle=False)),
         "endless": lambda: train(load("uneven", resampled=True, steps=40)),

@@ -96,6 +96,17 @@ def test_a_resume_among_fillers_is_exact(world):
     assert all(step["filler"] and step["keys"] for step in ranks[1]["resumed"])
 
 
+def test_fillers_that_could_be_trained_on_are_a_fresh_draw_at_each_step(world):
+    rank = world[3]["drawn fillers"][1]
+    fillers = [tuple(step["keys"]) for step in rank["unbroken"] if step["filler"]]
+    assert len(set(fillers)) == len(fillers) > 5 and rank["resumed"] == rank["unbroken"][3:]
+
+
+def test_a_rank_that_is_named_keeps_in_step_or_is_refused(world):
+    assert [(len(rank["steps"]), rank["stats"]["fillers"]) for rank in world[3]["own rank"]] == [(10, 0), (10, 8)]
+    assert all("whom to keep in step with" in error for error in world[3]["other rank"])
+
+
 def test_one_ranks_error_is_raised_on_all(world):
     assert world[3]["bug"] == [
         "ZeroDivisionError: the loader of rank 1 failed with ZeroDivisionError: a bug in the task",

@@ -153,3 +153,13 @@ def test_a_source_whose_every_picture_is_rejected_is_an_error_that_says_what_it_
 def test_settings_that_cannot_work_are_refused(options, message):
     with pytest.raises(wdspipe.UsageError, match=message):
         wdspipe.Buckets(**options)
+
+
+def test_a_detectors_weak_boxes_are_left_out():
+    boxes, scores = np.float32([[0.25, 0.25, 0.5, 0.5], [0.75, 0.75, 0.5, 0.5]]), np.float32([[0, 0.1], [0, 0.9]])
+    members = {"txt": b"a cat", "boxes.pyd": boxes, "logits.pyd": scores}
+    usual, all_of_them = (
+        item_of(wdspipe.Buckets(32, max_ratio=1, **options), picture((32, 32)), **members).boxes[0].tolist()
+        for options in ({}, {"box_threshold": 0})
+    )
+    assert usual == [[0.5, 0.5, 1, 1]] and all_of_them == [[0, 0, 0.5, 0.5], *usual]

@@ -85,7 +85,9 @@ def loaded(folder, name, parallelism):
 
 def plain_loop(folder, name, parallelism, pack):
     loader = loader_of(folder, name, pack)
-    loader.state_dict()  # It looks for its ranks before the model is split.
+    if parallelism == "tp":  # It looks for its ranks before the model is split, and may even give a batch.
+        next(iter(loader))
+    loader.state_dict()
     if name == "qwen3" and parallelism == "tp":  # transformers' own plan has each rank sum the gradient of `q_norm`.
         model = loaded(folder, name, parallelism)
     else:

@@ -164,6 +164,20 @@ def test_the_journal_has_every_steps_keys_and_loss_and_a_resume_cuts_it_back(tmp
     assert again == whole.seen[:4] + other.seen
     with pytest.raises(wdspipe.UsageError, match="no step 4"):
         other.batch_at(4)
+    before = {path.name: path.read_bytes() for path in (tmp_path / "wdspipe_journal").iterdir()}
+    hf_trainer(tmp_path, shards, max_steps=1, save_strategy="no").train()
+    assert [line["step"] for line in lines()] == [1]
+    assert {path.name: path.read_bytes() for path in (tmp_path / "wdspipe_journal-1").iterdir()} == before
+
+
+def test_segments_keep_the_documents_of_a_row_apart(tmp_path, gpt2):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(gpt2), **sizes)).eval()
+    texts = write_numbers(tmp_path, ["One two three", "Four five six"])
+    loader = wdspipe.Loader(texts, wdspipe.Text(gpt2, 10, segments=True), batch_size=1)
+    logits = wdspipe.Trainer(model, arguments(tmp_path)).predict(loader).predictions
+    alone = model(next(iter(loader)).input_ids[:, 4:8]).logits
+    torch.testing.assert_close(torch.from_numpy(logits[:, 4:8]), alone)
 
 
 def test_keys_and_sources_reach_the_loss_and_the_logs_tell_of_the_data(tmp_path, shards):

@@ -46,17 +46,20 @@ class Dialect:
     counts_epochs: bool = False
 
 
-def _covlm_type(task: type[Captions], as_sequence: Callable[[Any], tuple[Any, ...]], *sources: str) -> DatasetType:
+_GROUNDED = partial(GroundedCaptions, boxless_rows_last=True)
+"""CoVLM's model miscounts images after a row without boxes."""
+
+
+def _covlm_type(task: Callable[..., Captions], as_sequence: Callable[[Any], Any], *sources: str) -> DatasetType:
     keywords = [name for name, given in signature(task).parameters.items() if given.kind is Parameter.KEYWORD_ONLY]
     options = {name: name for name in ["max_length", *keywords]} | {"image_tokens": "vis_embed_size"}
     return DatasetType(task, as_sequence, sources, options)
 
 
 def _published_grounded(tokenizer: Any, **options: Any) -> GroundedCaptions:
-    """The published trainer has no flags for these. Its model also needs rows without boxes to come last."""
+    """The published trainer has no flags for these."""
     is_llama = "llama" in type(tokenizer).__name__.lower()
-    usual = partial(GroundedCaptions, use_format_v2=True, expand=True, boxless_rows_last=True)
-    return usual(tokenizer, **{"drop_marker_spaces": is_llama, **options})
+    return _GROUNDED(tokenizer, **{"use_format_v2": True, "expand": True, "drop_marker_spaces": is_llama, **options})
 
 
 def _text(tokenizer: Any, images: ImageProcessor | None, **options: Any) -> Text:
@@ -99,7 +102,7 @@ def _as_flamingo_documents(batch: TokenBatch) -> tuple[Any, ...]:
 
 def _covlm_types(source: str) -> dict[str, DatasetType]:
     return {
-        "ground_image_text": _covlm_type(GroundedCaptions, _as_grounded, source),
+        "ground_image_text": _covlm_type(_GROUNDED, _as_grounded, source),
         "image_text": _covlm_type(Captions, _as_captions, source),
         "pile": _PILE,
         "instruct": _covlm_type(Instructions, _as_with_boxes, source),

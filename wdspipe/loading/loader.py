@@ -75,7 +75,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         lanes: cut an endless stream into this many, so that a step has the same rows on any workers and ranks.
         num_samples: use only the first this many stored samples; in a mix, of each source.
         rank, world_size, group: by default the data-parallel ones, of the trainer or of torch.distributed.
-        uneven: what happens when a rank runs out first: it gets fillers ("fill", the default with a group), the
+        uneven: what happens when a rank runs out first: it gets fillers ("fill", the default in a job), the
             others drop their rest ("drop"), or it just stops ("allow").
         rank_timeout: seconds to wait for the other ranks at each step of a finite pass.
         on_error: count and skip bad data ("skip"), or stop at it ("raise").

@@ -1,7 +1,6 @@
 """One rank's batches: counted into epochs, and kept in step with the other ranks."""
 
 import json
-import pickle
 import time
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
@@ -60,7 +59,7 @@ class Stream:
     def batches(self) -> Generator[Any, None, None]:
         """One epoch, or what is left of it."""
         may_enter_next_pass = self._begin_iteration()
-        iteration, filler, skipped_before = self._iteration, None, self.counters.skipped.copy()
+        iteration, skipped_before = self._iteration, self.counters.skipped.copy()
         sources = None
         try:
             while (epochs := self.state.epochs).phase is not Phase.SPENT:
@@ -77,8 +76,7 @@ class Stream:
                 may_enter_next_pass = False
                 self.is_filler = delivery is None
                 if delivery is None:
-                    filler = filler or self.supply.filler(self.state)
-                    delivery = self.supply.receive([pickle.loads(filler)])
+                    delivery = self.supply.receive([self.supply.filler(self.state)])
                     teach_nothing(delivery.batch)
                 else:
                     self.real_batches += 1
@@ -112,7 +110,7 @@ class Stream:
     def ranks(self) -> Ranks:
         """A loader may be built, and even used, before torch.distributed is initialised. It then starts over."""
         if self._ranks is None or (self._is_alone_for_now and is_distributed()):
-            self._move_to(Ranks.find(self.pacing.rank, self.pacing.world_size, self.pacing.group))
+            self._move_to(self._find_ranks())
         assert self._ranks is not None
         return self._ranks
 
@@ -121,7 +119,7 @@ class Stream:
         if not is_distributed():
             return
         job = Ranks.of_job((rank, world_size))
-        if self.pacing.rank is None and self.pacing.group is None:
+        if (self.pacing.rank is None and self.pacing.group is None) or self._names_place_in(job):
             self._is_placed = True
             self._move_to(job)
         elif world_size < len(job.members) and self.layout[:2] not in ((rank, world_size), (0, 1)):
@@ -133,6 +131,7 @@ class Stream:
 
     def average(self, count: int) -> float:
         """The mean of the ranks' counts, by a collective. Alone, or with "allow", it is this one's."""
+        self._check_can_agree()
         if self.pacing.uneven == "allow" or not self.ranks.members:
             return count
         return self.ranks.total(count, self.pacing.rank_timeout) / len(self.ranks.members)
@@ -203,6 +202,25 @@ class Stream:
             return None
         return {"fill": max(each), "drop": min(each), "allow": each[self.layout.rank]}[self._uneven]
 
+    def _find_ranks(self) -> Ranks:
+        pacing, job = self.pacing, Ranks.of_job()
+        return job if self._names_place_in(job) else Ranks.find(pacing.rank, pacing.world_size, pacing.group)
+
+    def _names_place_in(self, job: Ranks) -> bool:
+        """To give the process's own rank and world size is to take part in the job, as without them."""
+        pacing = self.pacing
+        is_own = (pacing.rank, pacing.world_size) == (job.rank, job.world_size)
+        return is_own and pacing.group is None and pacing.uneven != "allow"
+
+    def _check_can_agree(self) -> None:
+        """For what needs all ranks: equal steps in a finite pass, and the weights of a step's batches."""
+        ranks = self.ranks
+        if is_distributed() and ranks.world_size > 1 and not ranks.members and self.pacing.uneven is None:
+            raise UsageError(
+                f"rank {ranks.rank} of {ranks.world_size} is not this process's place in the job, so the loader cannot "
+                'tell whom to keep in step with: pass their group in place of the rank, or uneven="allow"'
+            )
+
     def _move_to(self, ranks: Ranks) -> None:
         """With another share than before, start over: from the state that was loaded, or else from the pass's start."""
         pacing, old, lanes = self.pacing, self._ranks, self.config.lanes
@@ -228,11 +246,13 @@ class Stream:
 
     def _begin_iteration(self) -> bool:
         """Start an iteration, and say whether it goes on into the next pass if it finds this one at its end."""
-        if not self._is_placed and is_distributed():  # The model may have been split since the ranks were first found.
-            self._move_to(Ranks.find(self.pacing.rank, self.pacing.world_size, self.pacing.group))
-            self._is_placed = True
         if is_distributed():
+            if not self._is_placed:  # The model may have been split since the ranks were last found.
+                self._move_to(self._find_ranks())
+                self._is_placed = self.ranks.world_size < len(self.ranks.members)
             sum_gradients_once(live_modules())
+        if not self.config.resampled:
+            self._check_can_agree()
         if self.restart or self._is_left_validation:
             self._begin_pass(self.state.epochs.epoch)
         epochs = self.state.epochs

@@ -1,6 +1,7 @@
 """A rank's deliveries: starting and stopping the workers that make them, and adopting what each one reports."""
 
 import logging
+import pickle
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,10 +21,12 @@ from wdspipe.loading.stages.turns import turns_of
 from wdspipe.loading.transport import dumps
 from wdspipe.loading.workers import Feed, Receive, Workers, local_feed
 from wdspipe.tasks.batches import label_batch
+from wdspipe.tasks.items import TokenTask
 
 logger = logging.getLogger("wdspipe")
 
 _MOST_WARNINGS = 1000
+_FILLER_PASSES = 1 << 16
 
 
 class Supply:
@@ -41,6 +44,7 @@ class Supply:
         self._turns = turns_of(config)
         self._workers = Workers(config, pacing.worker_options, make_floats=True)
         self._feed: Feed | None = None
+        self._filler: tuple[int, bytes] | None = None  # The last one's pass, and its pickle.
         self._warned: set[str] = set()
 
     def count_readers(self, world_size: int) -> int:
@@ -80,20 +84,23 @@ class Supply:
         for kind, example in counts.problems.items():
             self.warn(kind, example)
 
-    def filler(self, state: RankState) -> bytes:
-        """The delivery with which a lone worker would begin the pass, pickled. A resume gives the same.
+    def filler(self, state: RankState) -> Delivery:
+        """The first batch of some pass. A resume gives the same.
+
+        Tokens have labels that can be hidden, so one batch serves throughout. Anything else may be trained on by a loop
+        that does not ask, so each rank and step takes another pass: the repeats are then a fair draw of all the data.
 
         Raises:
-            DataError: the whole pass has none.
+            DataError: the whole pass has no batch.
         """
-        config = replace(self._config, drop_last=False)
-        alone = begin_pass(config, RankLayout(0, 1, 1, config.batch_size), state.epochs, state)
-        with closing(deliveries(config, self._turns.assign(alone, 0)[0])) as steps:
-            delivery = next(steps)
-        if delivery.error or delivery.has_ended:
-            raise delivery.error or nothing_usable(config.sources[0].name, delivery.counters)
+        number, layout = state.epochs.epoch, state.layout
+        if self._config.shuffle and not isinstance(self._config.task_of(0), TokenTask):
+            number += 1 + (state.epochs.step * layout.world_size + layout.rank) % _FILLER_PASSES
+        if self._filler is None or self._filler[0] != number:
+            self._filler = number, dumps(self._first_of_pass(number, state))
+        delivery: Delivery = pickle.loads(self._filler[1])
         label_batch(delivery.batch, [], [], is_filler=True)
-        return dumps(delivery)
+        return delivery
 
     def send_to(self, device: torch.device | None) -> None:
         """Any workers end, since they make floats only if there is no device to do it."""
@@ -133,10 +140,20 @@ class Supply:
 
     def pause(self) -> None:
         """Drop what was prefetched. Persistent workers stay, and others end."""
-        feed, self._feed = self._feed, None
+        feed, self._feed, self._filler = self._feed, None, None
         if feed is not None:
             feed.close()
 
     def close(self) -> None:
         self.pause()
         self._workers.close()
+
+    def _first_of_pass(self, number: int, state: RankState) -> Delivery:
+        """As a lone worker would make it."""
+        config = replace(self._config, drop_last=False)
+        alone = begin_pass(config, RankLayout(0, 1, 1, config.batch_size), replace(state.epochs, epoch=number), state)
+        with closing(deliveries(config, self._turns.assign(alone, 0)[0])) as steps:
+            delivery = next(steps)
+        if delivery.error or delivery.has_ended:
+            raise delivery.error or nothing_usable(config.sources[0].name, delivery.counters)
+        return delivery

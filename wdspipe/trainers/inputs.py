@@ -45,6 +45,9 @@ def as_inputs(batch: Any, stream: Stream, names: Collection[str] | None = None) 
             f"the model's forward does not name the images of a {type(batch).__name__}, so it would not get them: "
             "use the task wdspipe.ModelInputs, or rename them with loader.map(function)"
         )
+    if fields.get("segment_ids") is not None and "segment_ids" not in inputs and "use_cache" in (names or ()):
+        inputs.pop("attention_mask", None)  # With a mask or a cache, transformers ignores where positions restart.
+        inputs["use_cache"] = False
     inputs.is_filler, inputs.address = stream.is_filler, stream.address
     if keys_of(batch):
         inputs.sample_keys, inputs.sample_sources = keys_of(batch), getattr(batch, "sample_sources", ())

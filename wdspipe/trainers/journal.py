@@ -8,6 +8,7 @@ A file is named for its first step. Each checkpoint ends one, so a resume cuts t
 import gzip
 import json
 import zlib
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,10 @@ class Journal:
         self._file: gzip.GzipFile | None = None
 
     def cut_after(self, step: int) -> None:
+        """At step 0 a new run begins. The checkpoints of an earlier one stay, so its journal is only moved aside."""
+        if step == 0 and self._files():
+            names = (self.folder.with_name(f"{FOLDER}-{number}") for number in count(1))
+            self.folder.rename(next(name for name in names if not name.exists()))
         for first, path in self._files().items():
             if first > step:
                 path.unlink()

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from wdspipe.errors import BadSample, check_choice, check_count
+from wdspipe.errors import BadSample, check_choice, check_count, check_probability
 from wdspipe.media.boxes import has_area
 from wdspipe.media.buckets import BucketShapes
 from wdspipe.media.geometry import Size, cover
@@ -18,6 +18,8 @@ from wdspipe.samples.sample import Sample
 from wdspipe.tasks.task import Task
 from wdspipe.tasks.vision.batches import BucketBatch
 from wdspipe.tasks.vision.task import ImageRow, ImageTask
+
+_BOX_THRESHOLD = 0.35
 
 
 class Buckets(ImageTask[BucketBatch]):
@@ -31,6 +33,7 @@ class Buckets(ImageTask[BucketBatch]):
         min_area_ratio: an image with less than this share of `side` squared is skipped.
         crop: where to cut the image, once it just covers its bucket: "random" or "center".
         exact: decode at full size and scale with Pillow.
+        box_threshold: a detector's box comes only if its highest score is above this.
         buffer_bytes: the most stored bytes that wait in a worker's buckets. Past it, the oldest goes out short.
     """
 
@@ -45,10 +48,13 @@ class Buckets(ImageTask[BucketBatch]):
         min_area_ratio: float = 0.5625,
         crop: Literal["random", "center"] = "random",
         exact: bool = False,
+        box_threshold: float = _BOX_THRESHOLD,
         buffer_bytes: int = Task.buffer_bytes,
     ) -> None:
         check_choice("crop", crop, ("random", "center"))
         check_count("buffer_bytes", buffer_bytes)
+        check_probability("box_threshold", box_threshold)
+        self._box_threshold = box_threshold
         self._shapes = BucketShapes(side, multiple, max_ratio, min_area_ratio)
         self._crop = crop
         self._plan = ExactPlan if exact else Plan
@@ -65,7 +71,8 @@ class Buckets(ImageTask[BucketBatch]):
         sample, notes = _with_readable_caption(sample)
         boxes = spans = None
         if annotation := sample.annotation:
-            moved = view.move(annotation.corners)
+            corners, logits = annotation.corners, annotation.logits
+            moved = view.move(corners if logits is None else corners[logits.max(axis=1) > self._box_threshold])
             seen = has_area(moved)
             boxes, spans = moved[seen], None if annotation.spans is None else annotation.spans[seen]
             notes += [OUT_OF_FRAME] * (len(moved) - len(boxes))
@@ -82,7 +89,8 @@ class Buckets(ImageTask[BucketBatch]):
         return BucketBatch(images=images, captions=columns["caption"], boxes=boxes, spans=spans)
 
     def settings(self) -> dict[str, Any]:
-        return {**asdict(self._shapes), "crop": self._crop, "rendering": self._plan.__name__}
+        threshold = {} if self._box_threshold == _BOX_THRESHOLD else {"box_threshold": self._box_threshold}
+        return {**asdict(self._shapes), "crop": self._crop, "rendering": self._plan.__name__, **threshold}
 
 
 def _tensors(arrays: list[Any]) -> list[torch.Tensor | None]:
