@@ -18,7 +18,7 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.timeline import Timeline
 from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_reading import decode
-from wdspipe.media.video_writing import cut, encode
+from wdspipe.media.video_writing import cut, encode, playable
 
 EVEN = np.arange(60) / 10
 UNEVEN = np.cumsum([0, *[0.02, 0.033, 0.25, 0.05] * 15])[:60].round(3)
@@ -46,6 +46,10 @@ FORMS = {
     "edit list": (lambda: trimmed(clip(), 1.7), EVEN[:43], 17),
     "late start": (lambda: clip(times=EVEN + 7.3), EVEN, 0),
     "transport stream": (lambda: clip(times=EVEN + 100, form="mpegts"), EVEN, 0),
+    "Blu-ray": (lambda: clip(form="mpegts", muxing={"mpegts_m2ts_mode": "1"}), EVEN, 0),
+    "FLV": (lambda: clip(form="flv"), EVEN, 0),
+    "live FLV": (lambda: clip(form="flv", muxing={"flvflags": "no_duration_filesize"}), EVEN, 0),
+    "live Matroska": (lambda: clip(form="matroska", muxing={"live": "1"}), EVEN, 0),
     "fragments": (lambda: clip(muxing={"movflags": "frag_keyframe+empty_moov"}), EVEN, 0),
     "AVI with B-frames": (lambda: clip(form="avi"), EVEN, 0),
     "wrong count": (with_wrong_count, EVEN, 0),
@@ -89,6 +93,23 @@ def test_the_cheap_form_keeps_times_and_stands_upright_for_any_reader(form):
         frame = next(container.decode(video=0))
     assert (frame.colorspace, frame.color_range, frame.rotation) == (1, 1, 0)
     assert np.abs(cells_of(frame.to_ndarray(format="rgb24"))[3, 0] - RED).max() <= 8
+
+
+@pytest.mark.parametrize(("rate", "codec"), [(2, "mjpeg"), (10, "h264")])
+def test_large_frames_far_apart_are_stills_that_any_reader_takes(rate, codec):
+    size, times = (720, 400), 3 + np.arange(8) / rate
+    data, timeline = encode([numbered(n, size) for n in range(8)], Timeline.of(size, times, 3 + 8 / rate))
+    video = reopened(data, timeline)
+    with av.open(io.BytesIO(data)) as container:
+        assert container.streams[0].codec_context.name == codec
+        plain = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    clipped = reopened(*cut(data, timeline.between(times[2], times[5])))
+    for frames in plain, video.frames()[0], video.frames(size=(90, 51))[0], StoredVideo(data).frames(size=64)[0]:
+        assert numbers_of(frames) == list(range(8))
+        assert np.abs(cells_of(frames[0])[3, 0] - RED).max() <= 5
+    assert np.array_equal(clipped.frames(size=50)[0], video.frames(size=50)[0][2:5])
+    played = playable(data, timeline)
+    assert (b"avc1" in played, numbers_of(StoredVideo(played).frames()[0])) == (True, list(range(8)))
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form not in ("VP8", "AVI with B-frames")])
@@ -168,7 +189,35 @@ def test_a_bad_file_is_a_bad_sample(make, words):
         StoredVideo(make()).frames()
 
 
-@pytest.mark.parametrize("form", ["B-frames", "VP9", "fragments", "AVI with B-frames", "transport stream"])
+@pytest.mark.parametrize("form", [form for form in FORMS if not form.startswith(("turned", "mirrored"))])
+def test_a_file_that_ends_inside_a_frame_is_never_a_shorter_video(form):
+    data = made(form)
+    with av.open(io.BytesIO(data)) as container:
+        ends = [packet.pos + packet.size // 2 + 5 for packet in container.demux() if packet.size]
+    for end in ends[1::3]:
+        with pytest.raises(BadSample, match="is cut"):
+            _ = StoredVideo(data[:end]).timeline
+
+
+def test_a_cut_between_pieces_shows_by_the_stated_length_or_by_the_last_frame():
+    flv, stream = made("FLV"), clip(size=(1000, 700), form="mpegts", count=14)
+    for data, within in (flv, 0), (stream, 188):
+        with av.open(io.BytesIO(data)) as container:
+            key = [packet for packet in container.demux() if packet.is_keyframe][1]
+        assert within < key.size
+        with pytest.raises(BadSample, match=r"is cut|damaged"):
+            _ = StoredVideo(data[: key.pos + within]).timeline
+
+
+@pytest.mark.parametrize("form", ["B-frames", "VP9", "wrong count", "FLV", "transport stream"])
+@pytest.mark.parametrize("notes", [b"\n", bytes(300), b"Notes of a camera"])
+def test_what_follows_a_whole_file_is_no_cut(form, notes):
+    assert len(StoredVideo(made(form) + notes).times) == 60
+
+
+@pytest.mark.parametrize(
+    "form", ["B-frames", "VP9", "fragments", "FLV", "live Matroska", "AVI with B-frames", "transport stream"]
+)
 def test_altered_files_raise_nothing_else(form):
     rng = random.Random(1)
     for _ in range(40):

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -18,7 +18,8 @@ from wdspipe.media.geometry import Size, View
 from wdspipe.media.image import StoredImage
 from wdspipe.media.timeline import Timeline, Times, check_frames, check_size
 from wdspipe.media.video import StoredVideo
-from wdspipe.media.video_reading import decode, is_video
+from wdspipe.media.video_containers import container_of
+from wdspipe.media.video_reading import decode
 from wdspipe.media.video_writing import cut, encode, even_size
 from wdspipe.samples.dialects.rows import turns_field
 from wdspipe.samples.dialects.videos import Footage, bounds_in, footage_of, video_fields, videos_in
@@ -121,7 +122,7 @@ class VideoPreparer:
 
     def _is_video(self, given: Given | None) -> bool:
         if given is None or isinstance(given, bytes):
-            return is_video(given or b"")
+            return container_of(given or b"") is not None
         try:
             return is_video_name(file.path if (file := self._file_of(given)) else "")
         except BadSample:
@@ -218,5 +219,4 @@ class VideoPreparer:
 def _suffix_of(data: bytes, name: str) -> str:
     """The file's own if it has a usual one, and else by its content."""
     own = name.rpartition(".")[2].lower()
-    by_content: Mapping[bytes, str] = {b"\x1a\x45\xdf\xa3": "mkv", b"RIFF": "avi"}
-    return own if own in VIDEO_SUFFIXES else by_content.get(data[:4], "mp4")
+    return own if own in VIDEO_SUFFIXES else container_of(data) or "mp4"

@@ -71,6 +71,8 @@ class StoredVideo(Medium):
             size: the width and height to stretch them to, or the length of their shorter side.
         """
         check_sampling(fps, max_frames)
+        if self._timeline is None and callable(self._content):  # One reading serves both steps.
+            return StoredVideo(self.data).frames(fps, max_frames, size)
         numbers = self.timeline.at_rate(fps) if fps else np.arange(len(self.timeline))
         if max_frames and len(numbers) > max_frames:
             numbers = numbers[np.linspace(0, len(numbers) - 1, max_frames).round().astype(int)]

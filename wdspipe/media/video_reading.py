@@ -17,14 +17,16 @@ import numpy as np
 from wdspipe import limits
 from wdspipe.errors import BadSample, require
 from wdspipe.media.decoding import Pixels
-from wdspipe.media.geometry import Size
+from wdspipe.media.geometry import Size, View
+from wdspipe.media.image import StoredImage
 from wdspipe.media.timeline import ROUNDING, UNREADABLE, Timeline, Times, check_frames, check_size
+from wdspipe.media.video_containers import stated_length
+
+STILLS = "wdspipe stills"
+"""The name of a track whose frames are upright JPEGs."""
 
 # Containers that hold their own frames. A playlist, whatever its name, would have the decoder open other files.
 _ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,mpegts,flv", "protocol_whitelist": "none"}
-_MATROSKA = b"\x1a\x45\xdf\xa3"
-_SEGMENT = b"\x18\x53\x80\x67"
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _COUNTED_EVERY = 1 << 10
 
 
@@ -38,8 +40,6 @@ def opened(data: bytes) -> Iterator[Any]:
     av = pyav()
     if not data:
         raise BadSample(UNREADABLE, "it is empty")
-    if (stated := _stated_length(data)) > len(data):
-        raise BadSample(UNREADABLE, f"it is cut: it has {len(data):,} of its {stated:,} bytes")
     bound = {"max_pixels": str(min(limits.FRAME_PIXELS.value * 9 // 8, 2**31 - 1))}  # FFmpeg counts its padding too.
     # Before version 19, which dropped this argument, a title that is not UTF-8 would cost the video.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
@@ -60,7 +60,10 @@ def opened(data: bytes) -> Iterator[Any]:
 
 def probe(data: bytes) -> Timeline:
     """Walk the packets once. The first frame is decoded, since it alone tells the size and the rotation."""
+    if (stated := stated_length(data)) > len(data):
+        raise BadSample(UNREADABLE, f"it is cut: it has {len(data):,} of its {stated:,} bytes")
     with opened(data) as stream:
+        is_open_ended = stream.container.format.name == "mpegts"
         stamps, size, first_keyframe = [], None, None
         unit, last_length = float(stream.time_base), (-np.inf, 0)
         if lacks_times(stream):
@@ -87,17 +90,21 @@ def probe(data: bytes) -> Timeline:
             timeline = Timeline.of(size, times, end, stated_rate=float(rate or 0))
             if timeline.rate == float(rate or 0):
                 break
-        return timeline.in_file(data, float(ticks[0] * unit))
+    timeline = timeline.in_file(data, float(ticks[0] * unit))
+    if is_open_ended:  # Its frames state no length, so only decoding tells whether the last stored one is whole.
+        last = ticks.searchsorted(stamps[-1])
+        next(decode(data, timeline, timeline.times[last : last + 1], (16, 16)))
+    return timeline
 
 
 def decode(data: bytes, timeline: Timeline, times: Times, size: Size) -> Iterator[Pixels]:
     """The frames at these times of the timeline, which rise strictly: upright RGB, stretched to `size`."""
     with opened(data) as stream:
         wanted = _Wanted(times + timeline.origin, timeline, float(stream.time_base))
-        scaler, given = pyav().video.reformatter.VideoReformatter(), 0
-        for stamp, frame in _in_order(stream) if lacks_times(stream) else _around(stream, wanted):
+        to_pixels, given = _from_still if holds_stills(stream) else _Scaler().upright, 0
+        for stamp, frame in _candidates(stream, wanted):
             if wanted.place_of(stamp) == given:
-                yield _upright(frame, size, scaler)
+                yield to_pixels(frame, size)
                 if (given := given + 1) == len(times):
                     return
         raise BadSample(UNREADABLE, f"its frame at {times[given]:.3f} s cannot be decoded")
@@ -125,11 +132,9 @@ def lacks_times(stream: Any) -> bool:
     return bool(stream.container.format.name == "avi" and stream.codec_context.has_b_frames)
 
 
-def is_video(data: bytes) -> bool:
-    """Whether a file begins as the usual containers do. AVIF and HEIC images are told from MP4 by their brand."""
-    if data[4:8] in _FIRST_BOXES:
-        return data[8:12] not in (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
-    return data.startswith(_MATROSKA) or data[8:12] == b"AVI "
+def holds_stills(stream: Any) -> bool:
+    """Whether we wrote it, as JPEGs. Those of others may be turned, or have other colours, which FFmpeg knows."""
+    return bool(stream.metadata.get("handler_name") == STILLS and stream.codec_context.name == "mjpeg")
 
 
 class _Wanted:
@@ -150,8 +155,15 @@ class _Wanted:
         return self._stamps[place] < stamp - self._leeway
 
 
-def _around(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
+def _candidates(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
     """The wanted frames and some others, with their timestamps, in the order in which they are shown."""
+    if holds_stills(stream):
+        return ((packet.pts, packet) for packet in packets(stream))
+    return _in_order(stream) if lacks_times(stream) else _around(stream, wanted)
+
+
+def _around(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
+    """Decodes only what the wanted frames depend on."""
     decoder = stream.codec_context
     decoder.open(strict=False)  # Some decoders would keep the first `skip_frame` for good.
     unsent = dict.fromkeys(range(len(wanted)))
@@ -163,7 +175,7 @@ def _around(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
             has_gap |= bool(held)
             held.clear()
         held.append(packet)
-        if not _is_shown(packet) or (place := wanted.place_of(packet.pts)) not in unsent:
+        if (place := wanted.place_of(packet.pts)) not in unsent or not _is_shown(packet):
             continue
         if has_gap:
             yield from _sound(decoder.decode(None), start)
@@ -233,29 +245,23 @@ def _upright_size(frame: Any) -> Size:
     return (frame.height, frame.width) if _orientation(frame)[0] else (frame.width, frame.height)
 
 
-def _upright(frame: Any, size: Size, scaler: Any) -> Pixels:
-    is_swapped, down, across = _orientation(frame)
-    width, height = size[::-1] if is_swapped else size
-    scaled = scaler.reformat(frame, width, height, "rgb24", interpolation="BICUBIC", threads=1)
-    pixels: Pixels = scaled.to_ndarray()
-    return (pixels.swapaxes(0, 1) if is_swapped else pixels)[::down, ::across]
+class _Scaler:
+    """Keeps FFmpeg's tables from frame to frame."""
+
+    def __init__(self) -> None:
+        self._first, self._second = (pyav().video.reformatter.VideoReformatter() for _ in range(2))
+
+    def upright(self, frame: Any, size: Size) -> Pixels:
+        is_swapped, down, across = _orientation(frame)
+        width, height = size[::-1] if is_swapped else size
+        if frame.format.name == "yuv420p" and width < frame.width and width % 2 == height % 2 == 0:
+            # Shrinking first and colouring then takes half the time of both in one step.
+            frame = self._first.reformat(frame, width, height, "yuv422p", interpolation="BICUBIC", threads=1)
+        scaled = self._second.reformat(frame, width, height, "rgb24", interpolation="BICUBIC", threads=1)
+        pixels: Pixels = scaled.to_ndarray()
+        return (pixels.swapaxes(0, 1) if is_swapped else pixels)[::down, ::across]
 
 
-def _stated_length(data: bytes) -> int:
-    """How long the container says that it is, at least. FFmpeg would take a cut file for a shorter video."""
-    if data[8:12] == b"AVI ":
-        stated = int.from_bytes(data[4:8], "little")
-        return 0 if stated == 0xFFFFFFFF else 8 + stated
-    if data.startswith(_MATROSKA) and 0 < (at := data.find(_SEGMENT, 0, 256) + 4) - 4 < len(data) - 12:
-        width = 9 - data[at].bit_length()
-        unknown = (1 << 7 * width) - 1
-        stated = int.from_bytes(data[at : at + width], "big") & unknown
-        return 0 if stated == unknown else at + width + stated
-    end = 0
-    while data[4:8] in _FIRST_BOXES and end + 16 <= len(data):
-        size, kind, long_size = struct.unpack_from(">I4sQ", data, end)
-        size = long_size if size == 1 else size
-        if size < 8 or (end + size > len(data) and kind not in (b"mdat", b"moov", b"moof")):
-            break  # The last box may leave its size open, and some cameras append notes of their own.
-        end += size
-    return end
+def _from_still(packet: Any, size: Size) -> Pixels:
+    """As any other JPEG, which is shrunk while it is decoded."""
+    return StoredImage(bytes(packet)).render([View(size, size)])[0]

@@ -1,9 +1,11 @@
 """New video files: a form that is cheap to decode, and a clip's share of a longer file."""
 
 import io
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +13,33 @@ from wdspipe.errors import BadSample
 from wdspipe.media.decoding import Pixels
 from wdspipe.media.geometry import Size
 from wdspipe.media.timeline import ROUNDING, Timeline
-from wdspipe.media.video_reading import lacks_times, opened, packets, pyav
+from wdspipe.media.video_reading import STILLS, decode, holds_stills, lacks_times, opened, packets, pyav
 
 _TICKS = 90_000
-_BT709, _LIMITED_RANGE = 1, 1
-# Any frame is at most three others away from a keyframe, and the dearest steps of decoding are left out.
-_CHEAP = {"crf": "20", "preset": "veryfast", "tune": "fastdecode", "g": "4", "bf": "0", "sc_threshold": "0"}
 _SAME_BYTES = {"fflags": "+bitexact"}
-_IN_MP4 = ("h264", "hevc", "vp9", "av1", "mpeg4")
+_IN_MP4 = ("h264", "hevc", "vp9", "av1", "mpeg4", "mjpeg")
+_BT709, _BT601 = 1, 5
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+
+
+class _Form(NamedTuple):
+    """A way to store frames. `matrix` and `levels` are FFmpeg's numbers for how colours become YUV."""
+
+    codec: str
+    options: dict[str, str]
+    matrix: int
+    levels: int
+    track: str
+
+
+# Any frame is at most three others away from a keyframe, and the dearest steps of decoding are left out.
+_QUICK = {"crf": "20", "preset": "veryfast", "tune": "fastdecode", "g": "4", "bf": "0", "sc_threshold": "0"}
+_H264 = _Form("libx264", _QUICK, _BT709, _LIMITED_RANGE, "VideoHandler")
+_JPEG = _Form("mjpeg", {"qmin": "4", "qmax": "4"}, _BT601, _FULL_RANGE, STILLS)
+_STILLS_PIXELS, _STILLS_RATE = 512 * 512, 4
+"""Frames that are larger and no more frequent than this are stored as JPEGs. They have little in common, so that
+takes little more room, and only a JPEG can be decoded at the smaller size that a model will want."""
+_PLAYED_FRAMES = 1200
 
 
 def even_size(size: Size, scale: float = 1) -> Size:
@@ -30,16 +51,21 @@ def even_size(size: Size, scale: float = 1) -> Size:
 def encode(frames: Iterable[Pixels], timeline: Timeline) -> tuple[bytes, Timeline]:
     """An MP4 of the timeline's frames at their own times, with its colours tagged, and the timeline for that file."""
     av, file = pyav(), io.BytesIO()
+    are_stills = math.prod(timeline.size) > _STILLS_PIXELS and len(timeline) - 1 <= _STILLS_RATE * timeline.duration
+    form = _JPEG if are_stills else _H264
     stamps = np.rint((np.append(timeline.times, timeline.end) - timeline.times[0]) * _TICKS).astype(int).tolist()
     lengths = dict(zip(stamps, np.diff(stamps).tolist(), strict=False))
     try:
         with av.open(file, "w", "mp4", options=_SAME_BYTES) as container:
-            stream = container.add_stream("libx264", Fraction(timeline.rate).limit_denominator(1001) or 1, _CHEAP)
+            rate = Fraction(timeline.rate).limit_denominator(1001) or 1
+            stream = container.add_stream(form.codec, rate, dict(form.options))
+            stream.metadata["handler_name"] = form.track
             encoder = stream.codec_context
             encoder.width, encoder.height = timeline.size
             encoder.time_base = stream.time_base = Fraction(1, _TICKS)
-            encoder.pix_fmt, encoder.thread_count, encoder.color_range = "yuv420p", 1, _LIMITED_RANGE
-            encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT709
+            encoder.pix_fmt, encoder.thread_count = "yuv420p", 1
+            encoder.colorspace, encoder.color_range = form.matrix, form.levels
+            encoder.color_primaries = encoder.color_trc = _BT709
 
             def write(frame: Any) -> None:
                 for packet in stream.encode(frame):
@@ -47,16 +73,25 @@ def encode(frames: Iterable[Pixels], timeline: Timeline) -> tuple[bytes, Timelin
                     container.mux(packet)
 
             converter = av.video.reformatter.VideoReformatter()
-            colours = {"format": "yuv420p", "dst_colorspace": "ITU709", "dst_color_range": "MPEG", "threads": 1}
+            colours = {"format": "yuv420p", "dst_colorspace": form.matrix, "dst_color_range": form.levels, "threads": 1}
             for pixels, stamp in zip(frames, stamps, strict=False):
                 frame = converter.reformat(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels)), **colours)
                 frame.pts, frame.time_base = stamp, encoder.time_base
                 write(frame)
             write(None)
     except av.FFmpegError as error:
-        raise BadSample("video refused", f"H.264 cannot hold it: {error.strerror}") from None
+        raise BadSample("video refused", f"it cannot be encoded: {error.strerror}") from None
     data = file.getvalue()
     return data, timeline.in_file(data, -float(timeline.times[0]))
+
+
+def playable(data: bytes, timeline: Timeline) -> bytes:
+    """For a browser, which plays no JPEGs: a small copy of those in H.264, unless making it would take long."""
+    with opened(data) as stream:
+        if not holds_stills(stream) or len(timeline) > _PLAYED_FRAMES:
+            return data
+    size = even_size(timeline.size, 0.95 * math.sqrt(_STILLS_PIXELS / math.prod(timeline.size)))
+    return encode(decode(data, timeline, timeline.times, size), replace(timeline, size=size))[0]
 
 
 def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:
@@ -78,6 +113,7 @@ def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:
             with av.open(file, "w", "mp4", options=_SAME_BYTES) as container:
                 stream = container.add_stream_from_template(source, opaque=True)
                 stream.time_base = source.time_base
+                stream.metadata["handler_name"] = (_JPEG if holds_stills(source) else _H264).track
                 for stamp, packet in zip(rising, needed, strict=True):
                     packet.pts, packet.dts, packet.stream = packet.pts - shift, stamp - lead - shift, stream
                     container.mux(packet)

@@ -6,7 +6,7 @@ from typing import Any
 from wdspipe.errors import BadSample
 from wdspipe.media.timeline import UNREADABLE, Timeline
 from wdspipe.media.video import StoredVideo
-from wdspipe.media.video_reading import is_video
+from wdspipe.media.video_containers import container_of
 from wdspipe.samples.members import missing
 from wdspipe.shards.members import TIMELINE, UNREAD, VIDEO_SUFFIXES
 from wdspipe.shards.shard import RawSample
@@ -15,7 +15,7 @@ from wdspipe.shards.tar.unread import sealed
 
 def video_members(sample: RawSample) -> list[str]:
     """`mp4`, or `0.mp4`, `1.mp4`, ..., or for want of those any such as `input.mp4`, read yet or not."""
-    if isinstance(column := sample.get("video"), bytes) and is_video(column):  # A table's.
+    if isinstance(column := sample.get("video"), bytes) and container_of(column):  # A table's.
         return ["video"]
     names = (*sample, *sample[UNREAD]) if UNREAD in sample else tuple(sample)
     return [name for name in _video_names(names) if sample.get(name, b"") is not None]

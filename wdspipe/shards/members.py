@@ -14,7 +14,7 @@ from wdspipe.errors import UsageError
 IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
 """In the order in which readers look for a sample's image."""
 
-VIDEO_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
+VIDEO_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv")
 SOUND_SUFFIXES = ("wav", "mp3", "m4a", "flac", "ogg", "opus")
 
 UNJOINED = "__unjoined__"

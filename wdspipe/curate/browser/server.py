@@ -89,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
                 strip = self.server.views.strip(int(given["position"]), int(given["number"]))
                 return self._send(200, "image/jpeg", strip, cache="private, max-age=3600")
             if path == "/video":
-                return self._send_video(self.server.views.video(int(given["position"]), int(given["number"])).data)
+                return self._send_video(self.server.views.played(int(given["position"]), int(given["number"])))
             if path == "/api/tag" and self.command != "POST":
                 return self._refuse(405, "Following a link changes no tag.")
             status, answer = 200, self.server.answers(path.removeprefix("/api/"), given)

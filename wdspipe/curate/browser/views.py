@@ -29,6 +29,7 @@ from wdspipe.inspect.text import shortened
 from wdspipe.inspect.values import bounded_json
 from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
+from wdspipe.media.video_writing import playable
 from wdspipe.samples.members import members, sample_size, size_of
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
@@ -89,9 +90,17 @@ class Views:
         return _jpeg(image)
 
     def strip(self, position: int, number: int) -> bytes:
-        return _jpeg(strip_of(self.video(position, number), _STRIP_FRAMES, _STRIP_WIDTH, _STRIP_FRAMES))
+        return _jpeg(strip_of(self._video(position, number), _STRIP_FRAMES, _STRIP_WIDTH, _STRIP_FRAMES))
 
-    def video(self, position: int, number: int) -> StoredVideo:
+    def played(self, position: int, number: int) -> bytes:
+        """It is kept, since a player asks for it piece by piece."""
+        if (data := self._kept.get((position, number))) is None:
+            video = self._video(position, number)
+            data = playable(video.data, video.timeline)
+            self._kept.put((position, number), data, len(data))
+        return bytes(data)
+
+    def _video(self, position: int, number: int) -> StoredVideo:
         if not isinstance(video := self._medium(position, number), StoredVideo):
             raise NotFoundError(f"the sample at {position} has no video {number}")
         return video
