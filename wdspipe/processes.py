@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -60,15 +60,20 @@ class Executor:
     def is_here(self) -> bool:
         return self._submit is None
 
-    def map(self, function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
-        """Results in the tasks' order. Only a few tasks are taken ahead, which bounds memory and scratch space."""
+    def map(
+        self, function: Callable[[T], R], tasks: Iterable[T], here: Callable[[T], bool] = lambda task: False
+    ) -> Iterator[R]:
+        """Results in the tasks' order. Only a few tasks are taken ahead, which bounds memory and scratch space.
+
+        `here` picks the tasks that take less time to do in this process than to send.
+        """
         if self._submit is None:
             yield from map(function, tasks)
             return
         running: deque[Any] = deque()
         self._queues.append(running)
         for task in tasks:
-            running.append(self._submit(function, task))
+            running.append(_done(function, task) if here(task) else self._submit(function, task))
             while running and (running[0].done() or len(running) > 2 * self._slots()):
                 yield running.popleft().result()
         while running:
@@ -88,6 +93,16 @@ class Executor:
         except WdspipeError:
             self.settle()
             raise
+
+
+def _done(function: Callable[[T], R], task: T) -> Future[R]:
+    """An error waits its turn, as a worker's does."""
+    future: Future[R] = Future()
+    try:
+        future.set_result(function(task))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 def default_workers() -> int:

@@ -12,6 +12,7 @@ from tests.convert.helpers import captioned, noise, put, samples_in, tree
 from tests.convert.test_reruns import Interruption, identities, interrupt
 from tests.loading.kit import select
 from tests.support import write_tar
+from wdspipe.convert import append as appending
 from wdspipe.convert import convert
 from wdspipe.inspect.verify.verification import verify_sets
 from wdspipe.storage.upload import Destination
@@ -26,7 +27,8 @@ def first(tmp_path):
 
 @pytest.fixture
 def second(tmp_path):
-    return captioned(tmp_path / "second", 20, captions=2)
+    source = captioned(tmp_path / "second", 20, captions=2)
+    return put(source, source.read_text().replace("caption 0", "caption 2"))  # None of its samples is the first's.
 
 
 def append(source, out, **settings):
@@ -109,9 +111,9 @@ def test_a_kill_between_any_two_moves_loses_no_old_sample_and_is_finished(first,
 def test_an_append_that_was_given_up_does_not_hinder_another(first, second, tmp_path):
     convert(first, tmp_path / "out", workers=1)
     interrupt(second, tmp_path / "out", 10, append=True, shard_samples=5)
-    append(captioned(tmp_path / "third", 11), tmp_path / "out")
-    append(second, tmp_path / "out")
-    assert len(set(keys(tmp_path / "out"))) == 11 + 11 + 40
+    assert append(captioned(tmp_path / "third", 14), tmp_path / "out").samples == 14 - 11
+    assert append(second, tmp_path / "out").samples == 40
+    assert len(set(keys(tmp_path / "out"))) == 14 + 40
     assert not list((tmp_path / "out/.wdspipe").glob("work*"))
 
 
@@ -126,10 +128,13 @@ def test_shards_with_the_same_names_sizes_and_keys_are_told_apart(tmp_path):
     assert len(set(keys(out))) == 5 and keys(out)[2] == "b"
 
 
-def test_dedupe_adds_only_what_a_growing_source_has_gained(tmp_path):
+@pytest.mark.parametrize("dedupe", [False, True])
+def test_only_what_a_growing_source_has_gained_is_added(tmp_path, dedupe):
     for photos, added in ((4, 4), (7, 3)):
-        assert append(captioned(tmp_path / "source", photos), tmp_path / "out", dedupe=True, resize=8).samples == added
-    report = append(captioned(tmp_path / "source", 6), tmp_path / "out", dedupe=True, resize=8)
+        assert (
+            append(captioned(tmp_path / "source", photos), tmp_path / "out", dedupe=dedupe, resize=8).samples == added
+        )
+    report = append(captioned(tmp_path / "source", 6), tmp_path / "out", dedupe=dedupe, resize=8)
     assert (report.samples, report.filtered) == (0, {"already in OUT": 6})
     assert [sample["txt"] for sample in samples_in(tmp_path / "out")] == [f"caption 0 of {n}" for n in range(7)]
 
@@ -137,7 +142,7 @@ def test_dedupe_adds_only_what_a_growing_source_has_gained(tmp_path):
 def test_classes_keep_their_numbers(tmp_path):
     for folder, names in (("a", ["cat", "dog"]), ("b", ["ant", "dog"]), ("c", ["ant", "cat"])):
         for name in names:
-            put(tmp_path / folder / name / f"{folder}.jpg", noise(0))
+            put(tmp_path / folder / name / f"{folder}.jpg", noise(ord(folder)))
         append(tmp_path / folder, tmp_path / "out")
     numbers = [(sample["json"]["class"], sample["cls"]) for sample in samples_in(tmp_path / "out")]
     assert numbers == [("cat", 0), ("dog", 1), ("ant", 2), ("dog", 1), ("ant", 2), ("cat", 0)]
@@ -182,10 +187,47 @@ def test_a_key_that_was_taken_down_is_never_given_out_again(first, second, tmp_p
     assert len(set(added)) == len(added) == 41 and set(added).isdisjoint(ever)
 
 
-@pytest.mark.parametrize("other", [{"shard_samples": 2}, {"shuffle": True}, {"resize": 8}], ids=str)
+@pytest.mark.parametrize("other", [{"shard_samples": 2}, {"shuffle": True}, {"tensors": True}], ids=str)
 def test_a_source_is_not_added_again_under_other_settings(first, tmp_path, other):
     append(first, tmp_path / "out", workers=0)
-    files = tree(tmp_path / "out")
-    with pytest.raises(wdspipe.UsageError, match=r"has this source already.*--dedupe"):
-        append(first, tmp_path / "out", workers=0, **other)
+    report = append(first, tmp_path / "out", workers=0, **other)
+    assert (report.samples, report.filtered, len(keys(tmp_path / "out"))) == (0, {"already in OUT": 11}, 11)
+
+
+@pytest.mark.parametrize("dedupe", [False, True])
+def test_a_grown_source_in_another_encoding_is_refused_with_the_option_that_helps(tmp_path, dedupe):
+    append(captioned(tmp_path / "source", 4), tmp_path / "out", resize=8)
+    files, grown = tree(tmp_path / "out"), captioned(tmp_path / "source", 6)
+    with pytest.raises(wdspipe.UsageError, match="append with --resize 8 and without --quality as then"):
+        append(grown, tmp_path / "out", quality=50, dedupe=dedupe)
     assert tree(tmp_path / "out") == files
+    assert append(grown, tmp_path / "out", resize=8, dedupe=dedupe).samples == 2
+
+
+def test_samples_that_differ_only_in_a_further_member_or_their_only_data_are_added(tmp_path):
+    for day in (b"1", b"2", b"1"):
+        members = [("a.jpg", noise(0)), ("a.txt", b"redder"), ("a.npy", day)]
+        append(write_tar(tmp_path / "edits.tar", members), tmp_path / "out")
+        append(
+            write_tar(tmp_path / "data.tar", [("a.jpg", noise(0)), ("a.json", b'{"n": %b}' % day)]), tmp_path / "out"
+        )
+    assert len(keys(tmp_path / "out")) == 4
+
+
+def test_old_shards_are_read_once_for_their_samples(tmp_path, monkeypatch):
+    for photos in (3, 4):
+        append(captioned(tmp_path / "source", photos), tmp_path / "out")
+    read, samples = [], appending._samples
+    monkeypatch.setattr(appending, "_samples", lambda out, name: read.append(name) or samples(out, name))
+    assert append(captioned(tmp_path / "source", 6), tmp_path / "out").samples == 2
+    assert read == ["shard-000001.tar"]
+
+
+def test_the_classes_of_appended_shards_take_the_numbers_of_the_set(tmp_path):
+    for folder, names in (("a", ["cat", "dog"]), ("b", ["ant", "cat"])):
+        for name in names:
+            put(tmp_path / folder / name / "1.jpg", noise(ord(folder)))
+        convert(tmp_path / folder, tmp_path / f"{folder}-shards", workers=0)
+    append(tmp_path / "b-shards", tmp_path / "a-shards")
+    numbers = [(sample["json"]["class"], sample["cls"]) for sample in samples_in(tmp_path / "a-shards")]
+    assert numbers == [("cat", 0), ("dog", 1), ("ant", 2), ("cat", 0)]

@@ -50,6 +50,7 @@ def test_the_same_command_is_refused_and_changes_nothing(old, state, advice):
     for case in CASES:
         with pytest.raises(wdspipe.UsageError, match=f"by an earlier wdspipe.*{advice}, or pass --overwrite"):
             again(old, case, state)
+    if state == "cut":
         with pytest.raises(wdspipe.UsageError, match=f"by an earlier wdspipe.*{advice}"):
             again(old, "csv", state, append=True)
     assert tree(old) == before
@@ -73,8 +74,9 @@ def test_an_old_output_can_be_appended_to(old, case):
 
 
 @pytest.mark.parametrize("case", ["table", "csv", "folder", "classes", "coco", "llava", "shards"])
-def test_appending_the_same_source_with_dedupe_adds_nothing(old, case):
+@pytest.mark.parametrize("dedupe", [False, True])
+def test_appending_the_same_source_adds_nothing(old, case, dedupe):
     before = data_of(old / case / "whole")
-    report = again(old, case, "whole", append=True, dedupe=True)
+    report = again(old, case, "whole", append=True, dedupe=dedupe)
     assert report.samples == 0 < report.filtered["already in OUT"]
     assert data_of(old / case / "whole") == before

@@ -220,3 +220,17 @@ def test_a_mistake_is_one_line(tmp_path, arguments, message):
     result = run_wdspipe("convert", *arguments, cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n"), result.stdout) == (1, 1, "")
     assert message in result.stderr
+
+
+def test_dedupe_knows_a_copy_with_other_metadata_and_not_one_that_exif_turns(tmp_path):
+    photo, exif = noise(0, (16, 16)), Image.Exif()
+    exif[0x0112] = 3
+    notes = {
+        "a": b"",
+        "b": b"\xff\xfe\x00\x04hi",
+        "c": b"\xff\xe1%b%b" % ((len(tag := exif.tobytes()) + 2).to_bytes(2, "big"), tag),
+    }
+    for name, note in notes.items():
+        put(tmp_path / "photos" / f"{name}.jpg", photo[:2] + note + photo[2:])
+    samples, _ = converted(tmp_path / "photos", tmp_path / "out", dedupe=True)
+    assert [sample["json"]["image"] for sample in samples] == ["a.jpg", "c.jpg"]

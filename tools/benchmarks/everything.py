@@ -6,6 +6,7 @@ Every job begins with an empty cache. The store is a server on this machine, who
 they check nothing, and do not pack. `--only` chooses rows. Video, and sets of millions, have benchmarks of their own.
 """
 
+import compileall
 import json
 import multiprocessing
 import os
@@ -192,7 +193,11 @@ def run(bench: Bench) -> None:
 
 
 def _prepare() -> None:
-    """What forked jobs inherit: the tokenizers, and the modules that are imported on first use."""
+    """What forked jobs inherit: the tokenizers, and the modules that are imported on first use.
+
+    Commands get the bytecode that installing a package leaves, even where Python is told to write none.
+    """
+    compileall.compile_dir(Path(wdspipe.__file__).parent, quiet=1)
     tokenizer(), flamingo(), processor()
     for name in wdspipe.__all__:
         if name != "Trainer":

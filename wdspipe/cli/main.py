@@ -99,6 +99,7 @@ def main() -> None:
     with _setting("OPENBLAS_NUM_THREADS", "1"):
         app = build_app(sys.argv[1:])
     gc.freeze()
+    gc.set_threshold(50_000)  # Parsed annotations are many small objects, which the default would walk again and again.
     gc.enable()
     try:
         app(prog_name="wdspipe")

@@ -1,6 +1,7 @@
 """`--append`: which job a command stands for, and how new samples are fitted to the set that OUT holds."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,16 +10,20 @@ from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from wdspipe import __version__
 from wdspipe.convert.identity import stored_identity
+from wdspipe.convert.planning import Staged
 from wdspipe.convert.report import Report, class_name
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.splits import HASHES
 from wdspipe.convert.staging import SourceItem
 from wdspipe.errors import BadSample, DataError, UsageError
+from wdspipe.processes import Executor
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.manifest import SPLIT_MANIFEST, shard_number
+from wdspipe.shards.manifest import SPLIT_MANIFEST, Entry, shard_number
 from wdspipe.shards.reading import walk
 from wdspipe.shards.tar.index import BadIndex, Index, key_hash
 from wdspipe.shards.writing.existing import in_side
@@ -29,9 +34,12 @@ from wdspipe.shards.writing.output import OutputFolder
 from wdspipe.shards.writing.retired_keys import retired_keys
 from wdspipe.sources.base import Record
 from wdspipe.storage import urls
+from wdspipe.storage.atomic import write_atomically
+from wdspipe.storage.upload import Destination
+from wdspipe.storage.user_cache import digest, user_cache_folder
 
-_ARRANGING = {"shard_samples", "shard_size", "shuffle", "seed"}
-"""Settings that change no sample."""
+_ENCODING = ("resize", "resize_long", "quality", "image_format", "video_fps", "logits", "tensors", "captions")
+"""Under other values of these settings, one row gives other bytes."""
 
 
 def with_split_rule(settings: Settings, folder: OutputFolder) -> Settings:
@@ -64,19 +72,10 @@ def begin_append(folder: OutputFolder, settings: dict[str, Any], source: str, is
     appended = list(filter(None, takewhile(bool, (Job.recorded(folder, number) for number in count(1)))))
     start = {side: max((shard_number(e.name) for e in held), default=-1) + 1 for side, held in listing.items()}
     job = Job(folder, settings, source, len(appended) + 1, start)
-    jobs = [*filter(None, [Job.recorded(folder, 0)]), *appended]
-    for earlier in jobs:
-        if (
-            earlier.version < VERSION
-            and earlier.settings.get("image_format") == "jpg"
-            and "image_format" not in settings
-        ):
-            del earlier.settings["image_format"]  # It was the default then.
-        if not job.is_same(earlier):
-            continue
-        if earlier.version < VERSION and earlier.finished is not None and settings.get("dedupe"):
-            continue  # Whatever that job wrote is left out anyway.
-        earlier.check_version("append with --dedupe, which adds only what it lacks")
+    for earlier in filter(job.is_same, filter(None, [Job.recorded(folder, 0), *appended])):
+        if earlier.version < VERSION and earlier.finished is not None:
+            continue  # It cannot be repeated, and whatever it wrote is left out anyway.
+        earlier.check_version("choose another OUT")
         if earlier.finished is None or is_same(earlier):
             earlier.check_here()
             if folder.replaces:  # An interrupted --overwrite from this source, which would drop what was appended.
@@ -89,25 +88,8 @@ def begin_append(folder: OutputFolder, settings: dict[str, Any], source: str, is
             f"{folder.label} holds an unfinished conversion{found}: run its command again first, "
             "or convert the set that it lists to another OUT"
         )
-    if not settings.get("dedupe"):
-        _check_not_added(job, jobs, is_same)
     unsent = job.unsent()
     return unsent.resume() if unsent and unsent.start == start else job.start_afresh()
-
-
-def _check_not_added(job: Job, jobs: list[Job], is_same: Callable[[Job], bool]) -> None:
-    """Refuse the rows of a finished job under other settings. Those of an earlier wdspipe cannot be compared."""
-    for earlier in jobs:
-        if earlier.source != job.source or earlier.settings == job.settings or earlier.finished is None:
-            continue
-        other = [
-            name for name in job.settings | earlier.settings if job.settings.get(name) != earlier.settings.get(name)
-        ]
-        if set(other) <= _ARRANGING if earlier.version < VERSION else is_same(earlier):
-            raise UsageError(
-                f"{job.folder.label} has this source already, with another {flag(other[0])}: append with --dedupe, "
-                "which adds only what it lacks, or choose another OUT"
-            )
 
 
 def _is_listed(job: Job) -> bool:
@@ -115,71 +97,137 @@ def _is_listed(job: Job) -> bool:
 
 
 class OldSet:
-    """The shards that were in OUT before a job. Whatever is asked of it is the same on every try."""
+    """The keys and classes that OUT had before a job. Whatever is asked of it is the same on every try."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._out = job.folder.destination
         self._shards = {in_side(side, e.name): e for side, held in job.earlier_shards().items() for e in held}
 
     def first_key(self) -> int:
         """The number after those of all earlier rows: written, left out, or taken out since."""
-        jobs = filter(None, (Job.recorded(self._job.folder, number) for number in range(self._job.number)))
-        reports = [Report.from_json(job.finished["report"]) for job in jobs if job.finished]
+        reports = [Report.from_json(job.finished["report"]) for job in _jobs_before(self._job) if job.finished]
         unwritten = sum(report.rejected.total() + report.filtered.total() for report in reports)
         return unwritten + len(self._retired) + sum(entry.count or 0 for entry in self._shards.values())
 
     def fit(self, items: Iterable[SourceItem]) -> Iterator[SourceItem]:
         """Give each record a key that no other has had, and its class the number that the set has for that name."""
-        taken: set[int] = set()
-        classes: dict[str, int] | None = None
+        old_keys, taken = self._old_keys(), set()
         for number, item in enumerate(items):
             if isinstance(item, Record):
-                notes, key = {}, str(item.key)
-                while (hashed := key_hash(key)) in taken or self._has_key(hashed):
-                    key = f"{key}-{self._job.number}-{number}"
-                    notes["samples whose key was taken, given a longer one"] = 1
+                while (hashed := key_hash(str(item.key))) in taken or hashed in old_keys:
+                    item.key = f"{item.key}-{self._job.number}-{number}"
+                    item.notes = {**item.notes, "samples whose key was taken, given a longer one": 1}
                 taken.add(hashed)
-                if item.label is not None and (name := class_name(item.info)):
-                    classes = self._classes() if classes is None else classes
-                    if classes and name not in classes:
-                        classes[name] = max(classes.values()) + 1
-                    item.label = classes.get(name, item.label)
-                if (item.label is not None or "cls" in item.members) and not classes:
-                    notes["samples whose class number was taken to mean what it does in OUT"] = 1
-                item.key, item.notes = key, {**item.notes, **notes}
+                if item.label is not None or "cls" in item.members:
+                    self._fit_class(item)
             yield item
 
-    def identities(self, settings: Settings) -> set[int]:
-        return {stored_identity(sample, settings) for sample in self._samples(self._shards)}
+    def _fit_class(self, record: Record) -> None:
+        name, classes = class_name(record.info), self._classes
+        with suppress(BadSample):
+            name = name or class_name(Sample(record.members).fields)
+        if not (name and classes):
+            record.notes = {**record.notes, "samples whose class number was taken to mean what it does in OUT": 1}
+            return
+        if name not in classes:
+            classes[name] = max(classes.values()) + 1
+        if "cls" in record.members:
+            record.members = {**record.members, "cls": b"%d" % classes[name]}
+        else:
+            record.label = classes[name]
 
+    @cached_property
     def _classes(self) -> dict[str, int]:
         classes = {}
-        for sample in self._samples(self._shards):
+        for sample in (sample for name in self._shards for sample in _samples(self._out, name)):
             with suppress(BadSample):
                 if sample.label is not None and (name := class_name(sample.fields)):
                     classes[name] = sample.label
         return classes
 
-    def _has_key(self, hashed: int) -> bool:
-        place = self._key_hashes.searchsorted(np.uint64(hashed))
-        return bool(place < len(self._key_hashes) and int(self._key_hashes[place]) == hashed)
-
     @cached_property
-    def _retired(self) -> Any:
-        return retired_keys(self._job.folder.destination.read, range(self._job.number))
+    def _retired(self) -> NDArray[np.uint64]:
+        return retired_keys(self._out.read, range(self._job.number))
 
-    @cached_property
-    def _key_hashes(self) -> Any:
+    def _old_keys(self) -> "_Hashes":
         found = [self._retired]
         for name in self._shards:
             try:
-                found.append(Index(self._job.folder.destination.read(index_name(name)) or b"").key_hashes().copy())
+                found.append(Index(self._out.read(index_name(name)) or b"").key_hashes().copy())
             except BadIndex:
-                found.append(np.fromiter((key_hash(sample.key) for sample in self._samples([name])), np.uint64))
-        return np.sort(np.concatenate(found))
+                found.append(np.fromiter((key_hash(sample.key) for sample in _samples(self._out, name)), np.uint64))
+        return _Hashes(found)
 
-    def _samples(self, names: Iterable[str]) -> Iterator[Sample]:
-        out = self._job.folder.destination
-        for name in names:
-            found = walk(locate(urls.join(out.url, name), out.storage), lossless=True)
-            yield from (Sample(entry) for _, _, entry in found if isinstance(entry, dict))
+
+class OldSamples:
+    """The samples that OUT had before a job, known by their content, so that none is added again."""
+
+    def __init__(self, job: Job, settings: Settings, executor: Executor) -> None:
+        out, jobs = job.folder.destination, _jobs_before(job)
+        shards = [(side, entry) for side, held in job.earlier_shards().items() for entry in held]
+        tasks = ((out, in_side(side, entry.name), entry, settings) for side, entry in shards)
+        identities, likenesses = [], defaultdict(list)
+        for (side, entry), hashes in zip(shards, executor.map(_identities, tasks), strict=True):
+            identities.append(hashes[:, 0])
+            began = (one.settings for one in reversed(jobs) if one.start.get(side, 0) <= shard_number(entry.name))
+            if options := _options_to_match(next(began, {}), job.settings):
+                likenesses[options].append(hashes[:, 1])
+        self._label = out.label
+        self._identities = _Hashes(identities)
+        self._likenesses = {options: _Hashes(hashes) for options, hashes in likenesses.items()}
+
+    def holds(self, sample: Staged) -> bool:
+        """Raises `UsageError` where that cannot be told, since OUT has its like in another encoding."""
+        if sample.identity in self._identities:
+            return True
+        for options, likenesses in self._likenesses.items():
+            if sample.likeness in likenesses:
+                raise UsageError(
+                    f"{self._label} seems to hold some of these samples already, under other options: "
+                    f"append {options} as then, which adds only what it lacks, or choose another OUT"
+                )
+        return False
+
+
+class _Hashes:
+    """A set, at eight bytes for each."""
+
+    def __init__(self, arrays: list[NDArray[np.uint64]]) -> None:
+        self._sorted = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
+
+    def __contains__(self, hashed: int) -> bool:
+        place = self._sorted.searchsorted(np.uint64(hashed))
+        return bool(place < len(self._sorted) and int(self._sorted[place]) == hashed)
+
+
+def _jobs_before(job: Job) -> list[Job]:
+    return list(filter(None, (Job.recorded(job.folder, number) for number in range(job.number))))
+
+
+def _options_to_match(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """In words, what must change in the new settings for a row to give the bytes that it did under the old."""
+    old, new = ({name: value for name, value in one.items() if value != "keep"} for one in (old, new))  # As by default.
+    differing = [name for name in _ENCODING if old.get(name) != new.get(name)]
+    words = (f"with {flag(name)} {old[name]}" if name in old else f"without {flag(name)}" for name in differing)
+    return " and ".join(option.removesuffix(" True") for option in words)
+
+
+def _identities(task: tuple[Destination, str, Entry, Settings]) -> NDArray[np.uint64]:
+    """The `stored_identity` of a shard's samples. They are cached, so that appends do not read the set each time."""
+    out, name, entry, settings = task
+    rule = [__version__, entry.checksum, settings.dedupe, settings.captions == "first"]
+    cached = user_cache_folder() / "identities" / digest(json.dumps(rule))
+    with suppress(OSError, ValueError):
+        return np.frombuffer(cached.read_bytes(), np.uint64).reshape(entry.count or 0, 2)
+    hashes = np.array([stored_identity(sample, settings) for sample in _samples(out, name)], np.uint64).reshape(-1, 2)
+    if entry.checksum and len(hashes) == entry.count:
+        with suppress(OSError):
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(cached, hashes.tobytes())
+    return hashes
+
+
+def _samples(out: Destination, name: str) -> Iterator[Sample]:
+    found = walk(locate(urls.join(out.url, name), out.storage), lossless=True)
+    return (Sample(entry) for _, _, entry in found if isinstance(entry, dict))

@@ -4,7 +4,6 @@ A chunk leaves two files in the work folder. Its data holds the samples, but onl
 through. Its result says what became of each record, which is all that planning the shards needs.
 """
 
-import io
 import json
 import os
 import pickle
@@ -12,11 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from wdspipe.convert.images import File
+from wdspipe.convert.samples import may_be_in_old_form
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.staging import Files, SourceItem, Stage, find_files
 from wdspipe.convert.transforming import code_digest
@@ -53,6 +54,7 @@ class Chunk:
     resolver: ImageResolver
     work: Path | None
     digest: ChunkDigest | None = None
+    is_appended: bool = False
     needs_data: bool = False
 
 
@@ -129,6 +131,15 @@ class _FirstCaptions:
         return is_first
 
 
+def is_only_copied(chunk: Chunk) -> bool:
+    """Whether its samples are JPEGs from other shards that nothing looks into. Sending those is most of their cost."""
+    settings = chunk.settings
+    if not settings.keeps_images or settings.transform or settings.logits or settings.ignore_fields:
+        return False
+    records = (item for item in chunk.items if isinstance(item, Record))
+    return all(record.suffix in ("jpg", "jpeg") and not may_be_in_old_form(record) for record in records)
+
+
 def stage_chunk(chunk: Chunk) -> tuple[ChunkResult, list[str]]:
     """Stage a chunk, unless an earlier try has. Gives its result, and the image files that it names.
 
@@ -145,7 +156,7 @@ def stage_chunk(chunk: Chunk) -> tuple[ChunkResult, list[str]]:
     if chunk.digest and chunk.digest.stamp == stamp and chunk.work is None:
         return ChunkResult(chunk.digest, "", [], []), used
 
-    stage = Stage(chunk.settings, chunk.inner_settings, files)
+    stage = Stage(chunk.settings, chunk.inner_settings, files, is_appended=chunk.is_appended)
     outcomes = [stage.add(item) for item in chunk.items]
     data = stage.data.getvalue()
     result = ChunkResult(
@@ -170,11 +181,11 @@ def _stamp(chunk: Chunk, files: Files) -> str:
             states.append(status and (file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     if function := chunk.settings.function:
         states.append(code_digest(function))
-    buffer = io.BytesIO()
-    pickler = pickle.Pickler(buffer, protocol=4)
+    digest = xxh3_64()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
     pickler.fast = True  # No memo, so that equal values give equal bytes.
     pickler.dump((VERSION, chunk.items, states))
-    return xxh3_64_hexdigest(buffer.getbuffer())
+    return digest.hexdigest()
 
 
 def _earlier_result(data: Path) -> ChunkResult | None:

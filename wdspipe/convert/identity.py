@@ -1,4 +1,4 @@
-"""What makes two samples the same for `--dedupe`, in whichever form each is stored."""
+"""What makes two samples the same for `--dedupe` and `--append`, in whichever form each is stored."""
 
 from contextlib import suppress
 
@@ -6,11 +6,13 @@ from xxhash import xxh3_64_intdigest
 
 from wdspipe.convert.settings import Settings
 from wdspipe.errors import BadSample
-from wdspipe.samples.annotations import LOGITS
+from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.members import ALL_CAPTIONS, members
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
+from wdspipe.sources.layout import without
 
+_IN_WORDING = ("txt", "cls", BOXES, SPANS, LOGITS)
 _ABOUT_THE_SOURCE = ("json", "image_path.txt")
 
 
@@ -33,16 +35,31 @@ def _words(sample: Sample) -> bytes:
     return b"\0".join(data for name, data in members(sample).items() if name not in ignored)
 
 
-def stored_identity(sample: Sample, settings: Settings) -> int:
-    """A hash of the stored images and words, by which `--dedupe` knows the samples that OUT has already."""
-    images = [data for _, data in _images(sample)]
-    words = b"" if images and settings.captions == "first" else wording(sample)
-    return xxh3_64_intdigest(b"\0".join([*images, words]))
+def stored_identity(sample: Sample, settings: Settings) -> tuple[int, int]:
+    """The two hashes by which `--append` knows a sample that OUT has already.
+
+    The first is of its stored media and words. Unless `--dedupe` says that those are enough, it is of all else that
+    could be learned too. The second is of its text and its image's name, which encoding it anew does not change.
+    """
+    images, words = _images(sample), wording(sample)
+    parts = [data for _, data in images]
+    if not (images and settings.dedupe and settings.captions == "first"):
+        parts.append(words)
+    text, name = None, None
+    with suppress(BadSample):
+        text, name = sample.text, sample.fields.get("image")
+    if not settings.dedupe:
+        is_described = text is not None or "cls" in sample
+        known = {*_IN_WORDING, *(member for member, _ in images), *(_ABOUT_THE_SOURCE if is_described else ())}
+        parts += (data for member, data in members(sample).items() if member not in known)
+    likeness = ascii((words if text is None else text, name)).encode()
+    return xxh3_64_intdigest(b"\0".join(parts)), xxh3_64_intdigest(likeness)
 
 
 def _marks(sample: Sample) -> bytes:
     """Its class, boxes and points. Logits are not read, since that would download a tokenizer."""
-    regions = Sample({name: value for name, value in sample.items() if name != LOGITS}).regions
+    is_marked = "json" in sample or not sample.keys().isdisjoint((BOXES, SPANS))
+    regions = Sample(without(sample, LOGITS)).regions if is_marked else []
     marks = [
         (region.phrase, region.span, region.boxes.round(4).tolist(), region.points.round(4).tolist())
         for region in regions

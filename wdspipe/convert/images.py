@@ -4,11 +4,13 @@ import io
 from base64 import b64encode
 from collections import defaultdict
 from dataclasses import dataclass
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 from PIL import Image
-from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
 
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.splits import content_hash
@@ -35,6 +37,9 @@ RESIZED = "samples with a resized image"
 _SUFFIXES = {"JPEG": "jpg", "TIFF": "tif"} | {name: name.lower() for name in "PNG WEBP GIF AVIF BMP PPM".split()}
 _ENCODERS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP"}
 _JPEG_END = b"\xff\xd9"
+_JPEG_NOTES = {bytes([0xFF, marker]) for marker in (*range(0xE0, 0xF0), 0xFE)}
+_JPEG_COLOUR_NOTES = (b"\xff\xe0", b"\xff\xee")
+"""JFIF's and Adobe's segments tell a decoder the colour space."""
 
 
 class File(NamedTuple):
@@ -78,7 +83,7 @@ def prepare_image(
     source = StoredImage(data)
     header = source.header
     scale = scale_for(header.size, settings)
-    exact = _hash_of_every_pixel(data) if settings.dedupe else ""
+    exact = _hash_of_every_pixel(data, header) if settings.dedupe else ""
     digest = content_hash(data, settings.hash) if settings.eval_mod else exact
     digest += perceptual_hash(data).hex() if settings.near else ""
     warning = range_note(data)
@@ -101,8 +106,21 @@ def prepare_image(
     return PreparedImage(source, file, wanted, data, xxh3_64_intdigest(data), digest, exact, changed, warning)
 
 
-def _hash_of_every_pixel(data: bytes) -> str:
-    """A split's content hash is of a thumbnail, in which two pages of text can be equal."""
+def _coding(data: bytes, header: Header) -> tuple[Header, int]:
+    """What decides an image's pixels. Copies of a JPEG often differ only in their leading metadata."""
+    at = 2
+    digest = xxh3_128()
+    while header.format == "JPEG" and (marker := data[at : at + 2]) in _JPEG_NOTES:
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+        digest.update(data[at:end] if marker in _JPEG_COLOUR_NOTES else b"")
+        at = end
+    digest.update(memoryview(data)[at:])
+    return header, digest.intdigest()
+
+
+@cached(LRUCache(1 << 15), key=_coding, lock=Lock())
+def _hash_of_every_pixel(data: bytes, header: Header) -> str:
+    """A split's content hash is of a thumbnail, in which two pages of text can be equal. Copies are decoded once."""
     pixels, _ = decode_pixels(data)
     return xxh3_128_hexdigest(np.ascontiguousarray(pixels).data, seed=len(pixels))
 

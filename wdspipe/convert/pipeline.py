@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import IO, Any, cast
 
-from wdspipe.convert.append import OldSet, begin_append, with_split_rule
+from wdspipe.convert.append import OldSamples, begin_append, with_split_rule
 from wdspipe.convert.chunks import stage_chunk
 from wdspipe.convert.each_split import check_can_divide, merged, open_splits
 from wdspipe.convert.planning import ShardPlan, Target
@@ -206,9 +206,9 @@ def _write_in_place(reading: Reading, job: Job) -> Report:
 def _write(reading: Reading, job: Job) -> Report:
     report, settings, folder = reading.report, reading.settings, job.folder
     job.restore_entries()
-    old, written = OldSet(job), WrittenChunks(job)
+    written = WrittenChunks(job)
     split = SplitRecord(job, settings) if settings.eval_mod else None
-    target = Target(job.start, old.identities(settings) if settings.dedupe else set())
+    target = Target(job.start, OldSamples(job, settings, reading.executor).holds if job.number else None)
     if split:
         target = replace(target, images=split.old_images(), has_groups=split.has_old_groups())
     listing: Listing = {}

@@ -1,8 +1,9 @@
 """Which staged samples go into which shard. Only a shuffle, a cap or a grouped split has to see them all first."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from wdspipe.shards.manifest import SIDES
 from wdspipe.shards.tar.writer import END_MARKER, RECORD, shard_name
 from wdspipe.shards.writing.existing import in_side
 
+IN_OUT = "already in OUT"
+
 _DIGITS = 32
 """Of a content hash."""
 
@@ -28,8 +31,8 @@ class Staged(NamedTuple):
         image, wording: the content hash of its first image, and a hash of its words.
         images: only with several images or `--near`: each one's content hash followed by its perceptual hash, if
             that is wanted, in hexadecimal and with spaces between images.
-        identity: with `--dedupe`, a hash of what is stored.
         pixels: with `--dedupe`, a hash of every pixel of its images, as the source has them.
+        identity, likeness: with `--append`, its `stored_identity`.
     """
 
     chunk: int
@@ -39,12 +42,13 @@ class Staged(NamedTuple):
     image: bytes
     wording: int
     images: bytes
-    identity: int
     pixels: int
+    identity: int
+    likeness: int
     is_eval: bool = False
 
 
-_TABLE = np.dtype(list(zip(Staged._fields, "u4 u8 u8 u8 S32 u8 O u8 u8 ?".split(), strict=True)))
+_TABLE = np.dtype(list(zip(Staged._fields, "u4 u8 u8 u8 S32 u8 O u8 u8 u8 ?".split(), strict=True)))
 
 
 @dataclass
@@ -68,13 +72,13 @@ class Target:
 
     Attributes:
         start: on each side, the first shard's number.
-        identities: of the samples that OUT has.
+        holds: whether OUT has a sample already.
         images: those that OUT has, as in `Staged.images`, each with its side. They are read only if needed.
         has_groups: some of those may lie on another side than their hashes say.
     """
 
     start: Mapping[str, int] = field(default_factory=dict)
-    identities: set[int] = field(default_factory=set)
+    holds: Callable[[Staged], bool] | None = None
     images: Iterable[tuple[bytes, str]] = ()
     has_groups: bool = False
 
@@ -82,8 +86,10 @@ class Target:
 def plan_shards(
     samples: Iterable[Staged], settings: Settings, target: Target, filtered: Counter[str]
 ) -> Iterator[ShardPlan]:
+    if target.holds:
+        samples = _without(samples, target.holds, IN_OUT, filtered)
     if settings.dedupe:
-        samples = _distinct(samples, settings, target, filtered)
+        samples = _without(samples, partial(_is_repeat, set(), settings), "duplicate", filtered)
     if settings.eval_mod:
         samples = _with_sides(iter(samples), settings.eval_mod, target, filtered)
     if settings.max_train or settings.max_eval:
@@ -93,20 +99,22 @@ def plan_shards(
     return _cut(islice(samples, settings.limit), settings, target)
 
 
-def _distinct(
-    samples: Iterable[Staged], settings: Settings, target: Target, filtered: Counter[str]
+def _without(
+    samples: Iterable[Staged], is_unwanted: Callable[[Staged], bool], reason: str, filtered: Counter[str]
 ) -> Iterator[Staged]:
-    seen: set[int] = set()
     for sample in samples:
-        identity = xxh3_64_intdigest(sample.images) if sample.images else int(sample.image, 16)
-        identity ^= sample.pixels ^ (0 if settings.captions == "first" else sample.wording)
-        if sample.identity in target.identities:
-            filtered["already in OUT"] += 1
-        elif identity in seen:
-            filtered["duplicate"] += 1
+        if is_unwanted(sample):
+            filtered[reason] += 1
         else:
-            seen.add(identity)
             yield sample
+
+
+def _is_repeat(seen: set[int], settings: Settings, sample: Staged) -> bool:
+    identity = xxh3_64_intdigest(sample.images) if sample.images else int(sample.image, 16)
+    identity ^= sample.pixels ^ (0 if settings.captions == "first" else sample.wording)
+    is_seen = identity in seen
+    seen.add(identity)
+    return is_seen
 
 
 def _with_sides(samples: Iterator[Staged], eval_mod: int, target: Target, filtered: Counter[str]) -> Iterator[Staged]:

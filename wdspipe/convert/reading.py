@@ -10,8 +10,8 @@ from typing import IO, TypeAlias
 from wdspipe.convert.append import OldSet
 from wdspipe.convert.boxes import check_convention
 from wdspipe.convert.caption_lists import with_caption_lists
-from wdspipe.convert.chunks import Chunk, ChunkDigest, ChunkResult, cut_chunks, keyed, stage_chunk
-from wdspipe.convert.planning import ShardPlan, Staged, Target, plan_shards
+from wdspipe.convert.chunks import Chunk, ChunkDigest, ChunkResult, cut_chunks, is_only_copied, keyed, stage_chunk
+from wdspipe.convert.planning import IN_OUT, ShardPlan, Staged, Target, plan_shards
 from wdspipe.convert.report import SHOWN_SAMPLES, Report
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.staging import REJECTED, STAGED
@@ -85,10 +85,10 @@ class Reading:
                 if isinstance(item, Record) and item.info:
                     self._account.see(item.info)
             digest = ChunkDigest(*digests[number]) if number < len(digests) else None
-            yield Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, None, digest)
+            yield Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, None, digest, bool(old))
 
     def plans(self, chunks: Iterable[Chunk], target: Target, rejected: IO[str] | None) -> Iterator[ShardPlan]:
-        staged = self._staged(self.executor.map(stage_chunk, chunks), rejected)
+        staged = self._staged(self.executor.map(stage_chunk, chunks, here=is_only_copied), rejected)
         return plan_shards(staged, self.settings, target, self.report.filtered)
 
     def _staged(self, results: Iterable[tuple[ChunkResult, list[str]]], rejected: IO[str] | None) -> Iterator[Staged]:
@@ -99,13 +99,12 @@ class Reading:
             report.first_samples += result.shown[: SHOWN_SAMPLES - len(report.first_samples)]
             for kind, *outcome in result.outcomes:
                 if kind == STAGED:
-                    notes, skipped, offset, length, size, image, wording, images, identity, pixels = outcome
+                    notes, skipped, offset, length, size, image, wording, images, *numbers = outcome
                     if notes:
                         report.notes.update(notes)
                     if skipped:
                         report.not_for_models[skipped] += 1
-                    hashes = image.encode(), wording, images.encode(), identity, pixels
-                    yield Staged(number, offset, length, size, *hashes)
+                    yield Staged(number, offset, length, size, image.encode(), wording, images.encode(), *numbers)
                 elif kind == REJECTED:
                     self._reject(Rejected(*outcome), rejected)
                 else:
@@ -148,7 +147,7 @@ class Reading:
         report.assumed, report.left_out = list(account.assumed), +Counter(account.left_out)
         report.unread = [] if self.settings.transform else account.unread()
         del report.first_samples[report.samples :]
-        if report.samples or "already in OUT" in report.filtered:
+        if report.samples or IN_OUT in report.filtered:
             return
         label = urls.redact(self.source.location) or "the source"
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in (report.rejected + report.filtered).items())

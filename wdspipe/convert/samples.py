@@ -193,19 +193,17 @@ def _check_pixels_stay(conversation: Conversation, images: Sequence[PreparedImag
 def _box_members(
     record: Record, image: PreparedImage, settings: Settings, notes: defaultdict[str, int]
 ) -> dict[str, bytes]:
-    corners = upright_corners(record, image.source.header, settings, notes)
+    corners, is_sound = upright_corners(record, image.source.header, settings, notes)
     if record.relation is not None:
         subject, predicate, thing = record.relation
         return {
             "image_path.txt": (image.name or "").encode(errors="surrogateescape"),
             "dataset.txt": b"vg_relation",
-            "data.pyd": dump_pickle(((list(corners[0]), subject), (list(corners[1]), thing), predicate)),
+            "data.pyd": dump_pickle(((corners[0].tolist(), subject), (corners[1].tolist(), thing), predicate)),
         }
-    spans = checked_spans(record.spans, record.caption or "", len(record.boxes if record.boxes is not None else ()))
-    return {
-        BOXES: dump_pickle(np.array(centred(corners.values()), np.float32).reshape(-1, 4)),
-        SPANS: dump_pickle(np.array([spans[number] for number in corners], np.int32).reshape(-1, 2)),
-    }
+    spans = np.array(checked_spans(record.spans, record.caption or "", len(corners)), np.int32).reshape(-1, 2)
+    notes["bad boxes left out"] += len(corners) - len(kept := corners[is_sound])
+    return {BOXES: dump_pickle(centred(kept).astype(np.float32, order="C")), SPANS: dump_pickle(spans[is_sound])}
 
 
 def _add_logits(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:

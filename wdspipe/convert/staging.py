@@ -96,10 +96,10 @@ class Stage:
     asked for.
     """
 
-    def __init__(self, settings: Settings, inner_settings: Settings, files: Files) -> None:
+    def __init__(self, settings: Settings, inner_settings: Settings, files: Files, *, is_appended: bool) -> None:
         self._settings = settings
         self._inner_settings = None if inner_settings.keeps_images else inner_settings
-        self._needs_hashes = settings.needs_hashes
+        self._is_appended = is_appended
         self._files = files
         function = settings.function
         self._transform = None if function is None else RecordTransform(function, settings)
@@ -162,13 +162,14 @@ class Stage:
                 notes |= dict.fromkeys(filter(None, (medium.changed, medium.warning)), 1)
         counted = {note: int(count) for note, count in notes.items() if count} if notes else None
         self.first_samples.offer(key, members, images[0] if images else None)
-        hashes = self._hashes(Sample(members), media) if self._needs_hashes else ("", 0, "", 0, 0)
+        hashes = self._hashes(Sample(members), media) if settings.needs_hashes else ("", 0, "", 0)
+        identity = stored_identity(Sample(members), settings) if self._is_appended else (0, 0)
         skipped = None
         if not record.members or self._sound_copies < _CHECKED_COPIES:
             skipped = why_not_for_models(members, is_copied=bool(record.members))
             self._sound_copies = 0 if skipped else self._sound_copies + bool(record.members)
         place = self._write(key, members, [*own, *videos])
-        return [STAGED, counted, skipped, *place, _size_in_shard(key, members), *hashes]
+        return [STAGED, counted, skipped, *place, _size_in_shard(key, members), *hashes, *identity]
 
     def _write(self, key: str, members: dict[str, bytes], media: list[_Prepared]) -> tuple[int, int]:
         """Stage a sample that has these among its members. Gives its offset and length."""
@@ -183,15 +184,14 @@ class Stage:
         self.digest.update(marshal.dumps((key, digested), _MARSHAL_VERSION))
         return self.data.tell(), self.data.write(marshal.dumps((key, staged, files), _MARSHAL_VERSION))
 
-    def _hashes(self, sample: Sample, images: list[_Prepared]) -> tuple[str, int, str, int, int]:
-        """`Staged`'s image, wording, images, identity and pixels. A sample without an image goes by its words."""
+    def _hashes(self, sample: Sample, images: list[_Prepared]) -> tuple[str, int, str, int]:
+        """`Staged`'s image, wording, images and pixels. A sample without an image goes by its words."""
         words = wording(sample)
         hashes = [image.hashes for image in images] or [hashlib.md5(words, usedforsecurity=False).hexdigest()]
         is_tied = len(hashes) > 1 or self._settings.near
-        identity = stored_identity(sample, self._settings) if self._settings.dedupe else 0
         exact = "".join(image.exact for image in images if isinstance(image, PreparedImage))
         pixels = xxh3_64_intdigest(exact.encode(), seed=1)
-        return hashes[0][:32], xxh3_64_intdigest(words), " ".join(hashes) if is_tied else "", identity, pixels
+        return hashes[0][:32], xxh3_64_intdigest(words), " ".join(hashes) if is_tied else "", pixels
 
     def _images(self, record: Record) -> list[PreparedImage]:
         if not record.more_images:

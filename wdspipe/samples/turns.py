@@ -103,13 +103,14 @@ class Conversation:
     def checked(self, images: int, videos: int = 0) -> "Conversation":
         """Itself, if it fits so many images and videos."""
         parts = [part for turn in self.turns for part in turn.parts]
-        if (places := sum(isinstance(part, ImagePart) for part in parts)) != images:
+        kinds = list(map(type, parts))
+        if (places := kinds.count(ImagePart)) != images:
             raise BadSample("bad conversation", f"it has {places} places for images, and {images} images")
-        if (places := sum(isinstance(part, VideoPart) for part in parts)) != videos:
+        if (places := kinds.count(VideoPart)) != videos:
             raise BadSample("bad conversation", f"it has {places} places for videos, and {videos} videos")
         if _image_numbers(self.turns) != list(range(images)):
             raise BadSample("bad conversation", "its turns number the images in another order than they are stored")
-        if any(isinstance(part, Region) and part.marks and part.image not in range(images) for part in parts):
+        if any(part.marks and part.image not in range(images) for part in parts if isinstance(part, Region)):
             raise BadSample("bad boxes", f"each box must lie on one of the sample's {images} images")
         return self
 

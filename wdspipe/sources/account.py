@@ -80,7 +80,7 @@ class Account:
         """Call this once every record has been read, and its image given to `use`."""
         image_folders = sorted(set(self._parents.values()))
         self.use(self._source.files())
-        used = np.unique(np.frombuffer(self._used, np.int64))
+        used = np.sort(np.frombuffer(self._used, np.int64))
         unused, seen = Unused(), set()
         for real, prefix, names in self._listings(image_folders):
             if real in seen or not names:

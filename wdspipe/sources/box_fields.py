@@ -1,6 +1,6 @@
 """The fields that may stand beside a box's numbers. Any other may turn, move or rename the box, and is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,12 @@ def check_box(given: Mapping[str, Any], read: str, options: Options, name: objec
         if not (field in _NOTHING_AT_ZERO and flag_in(value) == 0) and not (isinstance(value, str) and value == name)
     }
     check_fields("a box", telling, _known(read), options.ignore_fields)
+
+
+def may_be_refused(boxes: Sequence[Mapping[str, Any]], read: str) -> bool:
+    """A quick look at all of an image's boxes. If it is false, `check_box` passes each."""
+    names = set().union(*boxes)
+    return "attributes" in names or bool(unknown_names(tuple(names), _known(read)))
 
 
 def turns_in(row: Mapping[str, Any]) -> dict[str, Any]:

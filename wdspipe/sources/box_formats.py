@@ -1,7 +1,7 @@
 """What a box's four numbers mean, and whether a source's boxes bear that out."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Box: TypeAlias = tuple[float, float, float, float]
 
@@ -16,8 +16,8 @@ _SLACK = 0.02
 """Annotations are often a pixel or two over an edge."""
 
 
-def corner_fractions(box: Sequence[float], form: str, size: tuple[float, float]) -> Box:
-    """A box on an image of this size as (x1, y1, x2, y2) in fractions. Nothing is checked."""
+def corner_fractions(box: Any, form: str, size: tuple[float, float]) -> Box:
+    """Four numbers, or four arrays of them, as (x1, y1, x2, y2) in fractions of this size. Nothing is checked."""
     order, _, unit = form.partition("-")
     width, height = _UNITS.get(unit, size)
     a, b, c, d = box

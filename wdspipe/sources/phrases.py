@@ -18,12 +18,12 @@ _IS_LETTER = re.compile(_LETTER).match
 
 def list_names(names: Sequence[Any]) -> tuple[str, list[tuple[int, int]]]:
     """A caption that lists each name once, and every name's span: cat, dog, cat gives `cat, dog`."""
-    names = [" ".join(text_of(name).split()) for name in names]
+    tidied = {name: " ".join(text_of(name).split()) for name in dict.fromkeys(names)}
     spans, start = {}, 0
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(tidied.values()):
         spans[name] = start, start + len(name)
         start += len(name) + 2
-    return ", ".join(spans), [spans[name] for name in names]
+    return ", ".join(spans), [spans[tidied[name]] for name in names]
 
 
 def find_phrase(caption: str, phrase: str) -> tuple[int, int] | None:

@@ -174,7 +174,7 @@ def convert(
     cluster: Annotated[str | None, option("ADDRESS", "Run on this Dask scheduler's workers.")] = None,
     work_dir: Annotated[str | None, option("DIR", "Scratch space for a remote OUT.  [default: the cache]")] = None,
     overwrite: options.Overwrite = False,
-    append: Annotated[bool, switch("--append", "Add new shards to the set that OUT holds.")] = False,
+    append: Annotated[bool, switch("--append", "Add the samples that the set in OUT lacks, as new shards.")] = False,
     strict: Annotated[bool, switch("--strict", "Stop at the first rejected row.")] = False,
     dry_run: Annotated[bool, switch("--dry-run", "Check and count, but write nothing.")] = False,
     as_json: options.AsJson = False,

@@ -71,9 +71,11 @@ def parse_conversation(
     check_fields("the row", {name: one for name, one in weights.items() if flag_in(one) != 1}, frozenset(), ignored)
 
     def read(written: list[dict[str, Any]]) -> list[Turn]:
-        for turn in written:
-            _check_turn(turn, ignored)
-        raw = _with_videos_placed(_with_system(row, _turns(row, written)), videos, len(images))
+        if (raw := _plain_turns(written)) is None:
+            for turn in written:
+                _check_turn(turn, ignored)
+            raw = _turns(row, written)
+        raw = _with_videos_placed(_with_system(row, raw), videos, len(images))
         placed = _with_images_placed(raw, len(images))
         return with_objects(placed, row, images, ignored)
 
@@ -152,6 +154,21 @@ def _check_one_text(what: str, given: dict[str, Any], names: Sequence[str], igno
     """Only the first of these fields that is given is read."""
     first, *others = [name for name in names if given.get(name) is not None] or [""]
     check_fields(what, {name: given[name] for name in others if given[name] != given[first]}, frozenset(), ignored)
+
+
+def _plain_turns(written: list[dict[str, Any]]) -> list[_RawTurn] | None:
+    """What `_turns` gives, several times as fast, where each turn is only a usual speaker and a text. Or else None."""
+    roles = [_ROLES.get(str(turn.get("from") or turn.get("role")), _CALL) for turn in written]
+    texts: list[Any] = [turn.get("value") or turn.get("content") for turn in written]
+    is_plain = set(map(len, written)) == {2} and set(map(type, texts)) == {str} and _CALL not in roles
+    if not (is_plain and "user" in roles and "assistant" in roles):
+        return None
+    turns = [_RawTurn(role, [turn_text(text)], role == "assistant") for role, text in zip(roles, texts, strict=True)]
+    marked = [turn for turn, text in zip(turns, texts, strict=True) if "<" in text]
+    if placeholder := _placeholder_in([turn.parts for turn in marked]):
+        for turn in marked:
+            turn.parts[:] = turn.parts if turn.learned else _split(turn.parts, placeholder)
+    return turns
 
 
 def _turns(row: Mapping[str, Any], written: list[dict[str, Any]]) -> list[_RawTurn]:
@@ -310,7 +327,7 @@ def _with_videos_placed(raw: list[_RawTurn], videos: int, images: int) -> list[_
     asking = [turn for turn in raw if turn.role != "assistant" or len(raw) == 1]
 
     def places() -> int:
-        return sum(isinstance(part, VideoPart) for turn in raw for part in turn.parts)
+        return [type(part) for turn in raw for part in turn.parts].count(VideoPart)
 
     if videos and not places():
         for turn in asking:
@@ -320,8 +337,7 @@ def _with_videos_placed(raw: list[_RawTurn], videos: int, images: int) -> list[_
             turn.parts[:] = [VideoPart() if isinstance(part, Mention) else part for part in turn.parts]
     if videos and not places():
         next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [VideoPart(), "\n"] * videos
-    for turn in asking:
-        refuse_media_placeholders(turn.parts)
+    refuse_media_placeholders([part for turn in asking for part in turn.parts])
     if places() != videos:
         counts = f"it has {places()} places for videos, and {videos} videos"
         raise BadSample("bad conversation" if videos else "video", counts)

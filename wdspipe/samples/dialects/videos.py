@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ def _lifted_parts(row: Mapping[str, Any]) -> tuple[list[dict[str, Any]], Mapping
         return {name: list(map(bare, value)) if isinstance(value, list) else value for name, value in turn.items()}
 
     field = turns_field(row)
-    has_parts = field and any(isinstance(value, list) for turn in row[field] for value in turn.values())
+    has_parts = field and list in map(type, chain.from_iterable(map(dict.values, row[field])))
     turns = list(map(changed, row[str(field)])) if has_parts else []
     return found, {**row, str(field): turns} if found else row
 

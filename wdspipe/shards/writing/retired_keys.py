@@ -66,4 +66,5 @@ def _left_out(shard: SelectedShard) -> NDArray[np.uint64]:
 
 
 def _joined(hashes: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
-    return np.unique(np.concatenate([np.empty(0, np.uint64), *hashes]))
+    joined = np.concatenate([np.empty(0, np.uint64), *hashes])
+    return np.unique(joined) if len(joined) else joined  # Its first call imports much.

@@ -1,7 +1,6 @@
 """COCO captions, instances, key points and panoptic segments, and what layouts of the same shape share."""
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from wdspipe.errors import BadSample, DataError
 from wdspipe.shards.tables.roles import match
 from wdspipe.sources.annotated.objects import CROWDS, NO_BOX
 from wdspipe.sources.base import Options, Record, Rejected, folders_named
-from wdspipe.sources.box_fields import check_box
+from wdspipe.sources.box_fields import check_box, may_be_refused
 from wdspipe.sources.layout import TEXT_KINDS, Layout, id_of, parsed, required_caption, stated_size, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow, is_one_object, json_sections
 from wdspipe.sources.phrases import list_names
 
+_OF_A_BOX = "bbox tokens_positive"
 _HIDDEN = 1
 """A key point's third number is 0 where it is not labelled, 1 where it is hidden, and 2 where it is visible."""
 
@@ -72,12 +72,14 @@ class CocoFile:
 
     def _add_annotation(self, number: int, row: TableRow) -> None:
         """A panoptic annotation holds all of an image's segments, each of which is like an instance."""
-        segments = row.get("segments_info")
-        is_panoptic = isinstance(segments, list) and all(isinstance(segment, dict) for segment in segments)
         rows = self.annotations.setdefault(id_of(row["image_id"]), [])
-        for own in row["segments_info"] if is_panoptic else [row]:
-            rows.append((number, {sys.intern(name): own[name] for name in own if name != "segmentation"}))
-            self.masks += is_panoptic or bool(own.get("segmentation"))
+        segments = row.get("segments_info")
+        if isinstance(segments, list) and all(isinstance(segment, dict) for segment in segments):
+            rows += [(number, without(segment, "segmentation")) for segment in segments]
+            self.masks += len(segments)
+        else:
+            self.masks += bool(row.pop("segmentation", None))
+            rows.append((number, row))
 
     def _add_category(self, row: TableRow) -> None:
         category = id_of(row["id"])
@@ -162,9 +164,10 @@ class Coco(Layout):
         kept = self.without_crowds(annotations)
         if annotations and not kept:  # An empty caption would say that nothing is there.
             raise BadSample("no box", "it has only crowds (see --keep-crowds)")
-        caption, spans = list_names([self._category(row) for row in kept])
+        categories = [id_of(row["category_id"]) for row in kept]
+        caption, spans = list_names(list(map(self._name_of, categories)))
         points, hidden = self._keypoints(kept)
-        crowded = {id_of(row.get("category_id")) for row in annotations if int(row.get("iscrowd") or 0)}
+        crowded = {id_of(row.get("category_id")) for row in annotations if _is_crowd(row)}
         crowds = sorted(str(self.coco.categories.get(category)) for category in crowded)
         info = image_info(image) | {"annotations": [without(row, "image_id") for row in annotations]}
         yield Record(
@@ -178,7 +181,7 @@ class Coco(Layout):
             info=info | ({"crowds": crowds} if crowds else {}),
             notes={
                 CROWDS: len(annotations) - len(kept),
-                "boxes of stuff, such as sky": sum(id_of(row["category_id"]) in self.coco.stuff for row in kept),
+                "boxes of stuff, such as sky": sum(map(self.coco.stuff.__contains__, categories)),
                 "hidden key points left out": hidden,
                 NO_BOX: not kept,
             },
@@ -186,10 +189,10 @@ class Coco(Layout):
 
     def without_crowds(self, annotations: list[TableRow]) -> list[TableRow]:
         """The annotations that give boxes."""
-        for row in annotations:
-            name = self.coco.categories.get(id_of(row.get("category_id")))
-            check_box(row, "bbox tokens_positive", self.options, name)
-        return [row for row in annotations if self.options.keep_crowds or not int(row.get("iscrowd") or 0)]
+        if may_be_refused(annotations, _OF_A_BOX):
+            for row in annotations:
+                check_box(row, _OF_A_BOX, self.options, self.coco.categories.get(id_of(row.get("category_id"))))
+        return [row for row in annotations if self.options.keep_crowds or not _is_crowd(row)]
 
     def has_captions(self) -> bool:
         return any("caption" in row for rows in self.coco.annotations.values() for _, row in rows)
@@ -205,25 +208,28 @@ class Coco(Layout):
         points: dict[str, list[Any]] = {}
         hidden = 0
         for row in annotations:
-            numbers = row.get("keypoints") or []
-            if not any(numbers):
+            if not (numbers := row.get("keypoints")) or not any(numbers):
                 continue
-            names = self.coco.keypoints.get(id_of(row["category_id"]), [])
+            names = self.coco.keypoints.get(category := id_of(row["category_id"]), [])
             if len(numbers) != 3 * len(names):
                 raise BadSample(
                     "bad point", f"it has {len(numbers)} numbers for its category's {len(names)} key points"
                 )
-            owner = f"{self._category(row)} " if len(self.coco.keypoints) > 1 else ""
+            owner = f"{self._name_of(category)} " if len(self.coco.keypoints) > 1 else ""
             for name, x, y, state in zip(names, numbers[::3], numbers[1::3], numbers[2::3], strict=True):
                 hidden += state == _HIDDEN
                 if state > _HIDDEN:
                     points.setdefault(owner + name, []).append((x, y))
         return points, hidden
 
-    def _category(self, row: TableRow) -> Any:
-        if (name := self.coco.categories.get(id_of(row["category_id"]))) is None:
-            raise BadSample("unknown class", f"no category, or more than one, has the id {row['category_id']}")
+    def _name_of(self, category: str) -> Any:
+        if (name := self.coco.categories.get(category)) is None:
+            raise BadSample("unknown class", f"no category, or more than one, has the id {category}")
         return name
+
+
+def _is_crowd(row: TableRow) -> bool:
+    return "iscrowd" in row and bool(int(row["iscrowd"] or 0))
 
 
 def file_name(image: TableRow) -> str:

@@ -106,7 +106,11 @@ def _map_texts(row: Mapping[str, Any], change: Callable[[str], str]) -> dict[str
 
 
 def _texts(row: Mapping[str, Any]) -> list[str]:
-    texts: list[str] = []
+    turns = row.get(turns_field(row) or "", ())
+    texts = [turn.get("value") or turn.get("content") for turn in turns if len(turn) == 2]
+    if len(texts) == len(turns) and set(map(type, texts)) == {str}:  # Most turns are a speaker and a text.
+        return texts
+    texts = []
 
     def collect(text: str) -> str:
         texts.append(text)

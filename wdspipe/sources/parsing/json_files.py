@@ -24,7 +24,8 @@ TableRows: TypeAlias = Iterator[tuple[str, TableRow] | Rejected]
 
 _LINES = (".jsonl", ".ndjson", ".jsonlines")
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
-_BEFORE_OBJECT = re.compile(r",\s*(?=\{)")
+_OPENING = re.compile(r'\{\s*"[^"]*"')
+_CHARACTERS_AT_ONCE = 1 << 16
 _HEAD_CHARACTERS = 1 << 20
 _OPENS_DOCUMENT = re.compile(r"\s*(\[\s*\{|(?=\S)[^\n]*[\[{][ \t]*\n)")
 """An array of objects, or a first line that ends with an open bracket."""
@@ -168,6 +169,7 @@ class _Stream:
         self._path = path
         self._text = ""
         self._at = 0
+        self._singly_until = 0
         self._lines_before = 0
 
     def peek(self) -> str:
@@ -180,8 +182,7 @@ class _Stream:
         return found[0]
 
     def value(self) -> Any:
-        if not self._text.startswith("{", self._at):
-            self.peek()
+        self.peek()
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -203,7 +204,26 @@ class _Stream:
 
     def items(self) -> Iterator[Any]:
         for _ in self._between("[", "]"):
-            yield self.value()
+            yield from self._several() or [self.value()]
+
+    def _several(self) -> list[Any]:
+        """An array's next objects by one call of the decoder, in half the time. Empty where that does not work.
+
+        They are taken to end before a later object that opens as the first does. A wrong guess does not decode.
+        """
+        opening = self._at >= self._singly_until and _OPENING.match(self._text, self._at)
+        if not opening:
+            return []
+        self._singly_until = self._at + _CHARACTERS_AT_ONCE
+        end = self._text.rfind(opening[0], self._at + 1, self._singly_until)
+        stretch = self._text[self._at : max(end, self._at)].rstrip().removesuffix(",")
+        try:
+            values, reached = _DECODER.raw_decode(f"[{stretch}]")
+        except (ValueError, RecursionError):
+            return []
+        if values:
+            self._at, self._singly_until = self._at + reached - 2, 0
+        return list(values)
 
     def fields(self) -> Iterator[str]:
         """An object's names. The caller reads the value after each."""
@@ -220,9 +240,6 @@ class _Stream:
         self._expect(opening)
         while self.peek() != closing:
             yield
-            while comma := _BEFORE_OBJECT.match(self._text, self._at):  # The usual case, which needs no other look.
-                self._at = comma.end()
-                yield
             if self.peek() != closing:
                 self._expect(",")
         self._at += 1
@@ -239,7 +256,7 @@ class _Stream:
         more = self._file.read(max(held, _HEAD_CHARACTERS))
         if more:
             self._lines_before += self._text.count("\n", 0, self._at)
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text, self._at, self._singly_until = self._text[self._at :] + more, 0, 0
         return bool(more)
 
     def _invalid(self, why: str, at: int) -> DataError:
