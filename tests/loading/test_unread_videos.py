@@ -1,13 +1,22 @@
 """Videos stay in their shards until they are loaded."""
 
+import gzip
+import tarfile
+
+import av
 import numpy as np
 import pytest
 
 import wdspipe
 from tests.clips import clip, numbers_of
+from tests.curate.kit import run
 from tests.storage.server import serve
 from wdspipe.convert import convert
 from wdspipe.loading import planning
+from wdspipe.media.video import StoredVideo
+from wdspipe.shards.tar.shard import TarShard
+from wdspipe.shards.tar.unread import Unread
+from wdspipe.storage.access import Storage
 
 COUNT, PADDING = 24, 100_000
 
@@ -22,7 +31,8 @@ class Middle(wdspipe.Task):
 
     def load(self, item):
         sample, video, count = item
-        assert sample["mp4"] == video.data
+        assert "mp4" in sample
+        assert sample.get("mp4") == video.data
         return sample.caption, count, numbers_of([np.asarray(video.decode())])[0]
 
     def collate(self, rows):
@@ -45,6 +55,18 @@ def shards(source, tmp_path):
     return tmp_path / "shards"
 
 
+@pytest.fixture(params=["unindexed", "indexed"])
+def foreign(source, tmp_path, request):
+    """As video2dataset lays them out: no timelines, and the words after the video."""
+    (folder := tmp_path / "foreign").mkdir()
+    for shard in range(3):
+        with tarfile.open(folder / f"{shard}.tar", "w") as tar:
+            for path in sorted(source.iterdir())[16 * shard :][:16]:
+                tar.add(path, path.name)
+    assert request.param == "unindexed" or run("index", folder).status == 0
+    return folder
+
+
 def loaded(shards, **options):
     loader = wdspipe.Loader(shards, Middle(), **{"batch_size": 1, "num_workers": 0, **options})
     items = [item for batch in loader for item in batch]
@@ -62,13 +84,75 @@ def test_a_store_sends_only_the_videos_that_are_loaded(shards):
     assert sum(int(last) - int(first) > PADDING for first, last in spans) == 3 * len(numbers)
 
 
+@pytest.mark.parametrize("ranges", [True, False])
+def test_foreign_videos_stay_in_a_store_that_takes_ranges(foreign, ranges, monkeypatch):
+    sizes, read_at = [], Unread.read_at
+    monkeypatch.setattr(Unread, "read_at", lambda *given: sizes.append(given[0].size) or read_at(*given))
+    with serve(foreign, ranges=ranges) as server:
+        numbers, _ = loaded(f"{server.url}/{{0..2}}.tar")
+    assert sorted(numbers) == list(range(0, COUNT, 2))
+    assert len(set(sizes)) == (len(numbers) if ranges or (foreign / ".wdspipe").exists() else 0)
+
+
+def test_foreign_videos_do_not_make_blocks_small(foreign, monkeypatch):
+    test_large_videos_do_not_make_blocks_small(foreign, monkeypatch)
+
+
+def test_foreign_videos_beside_an_unlisted_shard_are_left_too(foreign, source, tmp_path, monkeypatch):
+    (foreign / "2.tar").rename(tmp_path / "2.tar")
+    shards = [foreign / "0.tar", foreign / "1.tar", tmp_path / "2.tar"]
+    test_large_videos_do_not_make_blocks_small(shards, monkeypatch)
+
+
+@pytest.mark.parametrize("foreign", ["unindexed"], indirect=True)
+def test_a_compressed_tar_or_a_command_gives_its_videos_in_small_blocks(foreign, monkeypatch):
+    monkeypatch.setattr(planning, "BLOCK_BYTES", 2 * PADDING)
+    (foreign / "0.tgz").write_bytes(gzip.compress((foreign / "0.tar").read_bytes(), 1))
+    with serve(foreign) as server:
+        for shard in foreign / "0.tgz", f"{server.url}/0.tgz", f"pipe:cat {foreign}/0.tar":
+            assert 1 <= prepared_for_one_batch(shard) <= 4
+            assert sorted(loaded(shard)[0]) == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("foreign", ["indexed"], indirect=True)
+@pytest.mark.parametrize("place", [b"Keep 2 xxx", b"free" + bytes(100)])
+def test_an_index_guards_a_foreign_sample_whole(foreign, place, gpt2):
+    data = bytearray((foreign / "0.tar").read_bytes())
+    data[data.index(place, data.index(b"02.mp4")) + len(place) - 1] ^= 1
+    (foreign / "0.tar").write_bytes(data)
+    numbers, stats = loaded(foreign)
+    assert (2 in numbers, len(numbers), stats["skipped"]["checksum mismatch"]) == (False, COUNT // 2 - 1, 1)
+    list(words := wdspipe.Loader(foreign, wdspipe.Text(gpt2, 4096), batch_size=1, num_workers=0))
+    assert words.stats()["skipped"]["checksum mismatch"] == 1
+
+
+@pytest.mark.parametrize("muxing", [{}, {"movflags": "faststart"}])
+def test_the_times_of_an_unread_mp4_come_from_its_tables(tmp_path, muxing, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 255, (60, 128, 128, 3), np.uint8)
+    with av.open(path := tmp_path / "noise.mp4", "w", options=muxing) as container:
+        stream = container.add_stream("libx264", 10, {"qp": "1", "preset": "superfast"}, width=128, height=128)
+        for pixels in noise:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+    sizes, read_at, data = [], Unread.read_at, path.read_bytes()
+    monkeypatch.setattr(Unread, "read_at", lambda *given: sizes.append(given[2]) or read_at(*given))
+    video = StoredVideo(Unread(TarShard(str(path), Storage()), 0, len(data)))
+    assert video.timeline.to_json() == StoredVideo(data).timeline.to_json()
+    assert sum(sizes) < len(data) / 4
+    with pytest.raises(wdspipe.BadSample, match="cut"):
+        _ = StoredVideo(Unread(TarShard(str(path), Storage()), 0, len(data) // 2)).timeline
+
+
+def prepared_for_one_batch(shards):
+    loader, prepared = wdspipe.Loader(shards, task := Middle(), batch_size=1, num_workers=0), []
+    task.prepare = lambda *given: prepared.append(1) or Middle.prepare(task, *given)
+    next(iter(loader))
+    return len(prepared)
+
+
 def test_large_videos_do_not_make_blocks_small(shards, monkeypatch):
     monkeypatch.setattr(planning, "BLOCK_BYTES", 4 * PADDING)
-    loader = wdspipe.Loader(shards, task := Middle(), batch_size=1, num_workers=0)
-    prepared = []
-    monkeypatch.setattr(task, "prepare", lambda *given: prepared.append(1) or Middle.prepare(task, *given))
-    next(iter(loader))
-    assert len(prepared) == COUNT
+    assert prepared_for_one_batch(shards) == COUNT
 
 
 @pytest.mark.slow

@@ -18,9 +18,10 @@ from wdspipe.loading.contents import Contents
 from wdspipe.loading.mix import NamedSource
 from wdspipe.samples.transforms import Transform, check_transform
 from wdspipe.shards.finding.lost_manifests import locate_whole
-from wdspipe.shards.members import is_video_name, video_described_by
+from wdspipe.shards.members import is_video_name
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
 from wdspipe.shards.tar.shard import TarShard
+from wdspipe.shards.tar.unread import has_timelines, stored_bytes
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.tasks.task import Task
@@ -124,10 +125,6 @@ class LocatedSource:
         return 0 if not self.is_local else 8 if {shard.url[-4:] for shard in self.shards} == {".tar"} else 2
 
 
-def stored_bytes(sample: RawSample) -> int:
-    return sum([len(value) for value in sample.values() if type(value) is bytes])
-
-
 def needed_members(task: Task[Any, Any], columns: Mapping[str, str], transform: Transform | None) -> Members:
     """What the task reads, by the names that are stored. A transform may read anything."""
     if transform is not None:
@@ -161,9 +158,9 @@ def locate_sources(
         own_task = task if source.task is None else source.task
         assert own_task is not None
         own_columns = dict((columns or {}) if source.columns is None else source.columns)
-        videos = _leave_videos([shard.whole for shard in shards])
-        shards = _first_samples(shards, limit) if limit else shards
         is_named, own_transform = source.name is not None, source.transform or transform
+        videos = _leave_videos([shard.whole for shard in shards], needed_members(own_task, own_columns, own_transform))
+        shards = _first_samples(shards, limit) if limit else shards
         return LocatedSource(name, is_named, shards, own_task, own_columns, own_transform, limit, *videos)
 
     with _collector_paused():
@@ -196,14 +193,20 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _leave_videos(shards: list[Shard]) -> tuple[bool, bool]:
-    """Whether there are videos, and whether they stay in their shards. That takes timelines and an index."""
-    listed = {name for shard in shards for name in shard.fields or ()}
-    can_leave = any(map(video_described_by, listed)) and all(shard.indexed for shard in shards)
-    for shard in shards if can_leave else ():
-        if isinstance(shard, TarShard) and any(map(video_described_by, shard.fields or ())):
-            shard.leaves_videos = True
-    return any(map(is_video_name, listed)), can_leave
+def _leave_videos(shards: list[Shard], members: Members) -> tuple[bool, bool]:
+    """Have videos stay in their tars. Gives whether listings name any, and whether those stay.
+
+    Another program's sample is checked against an index only as a whole, so a task that loads no video reads it so.
+    """
+    may_load = members is None or any(map(is_video_name, members))
+    has_videos = leaves_videos = False
+    for shard in shards:
+        is_listed = any(map(is_video_name, shard.fields or ()))
+        has_videos |= is_listed
+        if isinstance(shard, TarShard) and (is_listed or not shard.indexed):
+            shard.leaves_videos = may_load or not shard.indexed or has_timelines(shard)
+            leaves_videos |= is_listed and shard.leaves_videos
+    return has_videos, leaves_videos
 
 
 def _held(shard: Shard) -> int | None:

@@ -1,7 +1,8 @@
 """`StoredVideo`: the medium of a video."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Real
 
 import numpy as np
@@ -14,14 +15,16 @@ from wdspipe.media.geometry import Size, View
 from wdspipe.media.medium import Medium
 from wdspipe.media.rendering import BICUBIC, BLACK, Colour, render_pixels
 from wdspipe.media.timeline import Numbers, Timeline, Times
+from wdspipe.media.video_containers import outline
 from wdspipe.media.video_reading import decode, probe
+from wdspipe.shards.tar.unread import Unread
 
 
 class StoredVideo(Medium):
     """A video file. Where one picture must stand for it, that is its middle frame.
 
     Args:
-        content: its bytes, or a function that reads them. They are then read for each use, and not kept.
+        content: its bytes, or where they lie in a shard. They are then read for each use, and not kept.
         timeline: as `convert` stored it. Without one, the file's packets are walked when it is first needed.
     """
 
@@ -29,15 +32,18 @@ class StoredVideo(Medium):
 
     kind = "video"
 
-    def __init__(self, content: bytes | Callable[[], bytes], timeline: Timeline | None = None) -> None:
+    def __init__(self, content: bytes | Unread, timeline: Timeline | None = None) -> None:
         self._content, self._timeline = content, timeline
 
     @property
     def data(self) -> bytes:  # type: ignore[override]
-        return self._content if isinstance(self._content, bytes) else self._content()
+        return self._content if isinstance(self._content, bytes) else self._content.read()
 
     @property
     def timeline(self) -> Timeline:
+        if self._timeline is None and isinstance(self._content, Unread):
+            with suppress(BadSample):  # The whole file then tells, or says what is wrong.
+                self._timeline = probe(outline(self._content.read_at, self._content.size))
         if self._timeline is None:
             self._timeline = probe(self.data)
         return self._timeline
@@ -71,7 +77,7 @@ class StoredVideo(Medium):
             size: the width and height to stretch them to, or the length of their shorter side.
         """
         check_sampling(fps, max_frames)
-        if self._timeline is None and callable(self._content):  # One reading serves both steps.
+        if self._timeline is None and isinstance(self._content, Unread):  # One reading serves both steps.
             return StoredVideo(self.data).frames(fps, max_frames, size)
         numbers = self.timeline.at_rate(fps) if fps else np.arange(len(self.timeline))
         if max_frames and len(numbers) > max_frames:

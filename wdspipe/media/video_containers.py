@@ -7,6 +7,8 @@ header, asks for more bytes than are there. FFmpeg would take such a file for a 
 import struct
 from collections.abc import Callable
 
+from wdspipe.storage.spans import ReadRange
+
 _MATROSKA, _FLV = b"\x1a\x45\xdf\xa3", b"FLV\x01"
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _IMAGE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
@@ -17,6 +19,7 @@ _ELEMENTS = (
 )
 _FLV_TAGS = (8, 9, 18)  # Sound, pictures and notes.
 _FLV_LENGTH = b"\x00\x08filesize\x00"
+_FIRST_FRAMES_BYTES = 256 << 10
 _TS_MARK = 0x47
 _TS_PACKETS = {188: 0, 192: 4, 204: 0}
 """The lengths that a transport stream's packets may have, and where in each its mark stands."""
@@ -35,6 +38,23 @@ def stated_length(data: bytes) -> int:
     while end < len(data) and (length := piece_at(data, end)):
         end += length
     return end
+
+
+def outline(read: ReadRange, size: int) -> bytes:
+    """An MP4 whose frames after the first few are blank, and were not fetched. Its tables still list them all.
+
+    It is empty for other containers, which have no such tables, and for codecs whose tables list hidden frames.
+    """
+    first, start = read(0, _FIRST_FRAMES_BYTES), 0
+    while container_of(first) == "mp4" and (length := _mp4_box(first, start)):
+        if first.startswith(b"mdat", start + 4):
+            end = min(max(start + length, len(first)), size)
+            last = read(end, size - end)
+            is_listed = any(codec in tables for codec in (b"avcC", b"hvcC") for tables in (first, last))
+            return b"".join([first, bytes(end - len(first)), last]) if is_listed else b""
+        if (start := start + length) + 16 > len(first):  # The tables come first, and are long.
+            first += read(len(first), start + _FIRST_FRAMES_BYTES - len(first))
+    return b""
 
 
 def _mp4_box(data: bytes, at: int) -> int:

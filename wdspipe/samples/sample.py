@@ -195,7 +195,7 @@ class Sample(CachingDict, Displayed):
     def __missing__(self, name: str) -> bytes:
         if name not in self.get(UNREAD, ()):
             raise KeyError(name)
-        return bytes(self[UNREAD][name]())
+        return bytes(self[UNREAD][name].read())
 
     @lazy
     def annotation(self) -> Annotation | None:
@@ -474,8 +474,27 @@ class Sample(CachingDict, Displayed):
             return problem.reason != "unreadable json"
 
 
+class _PartlyRead(Sample):
+    """Its unread videos answer to their names like any member. Other samples are spared these slower methods."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in super().get(UNREAD, ())
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: str, /, *default: Any) -> Any:
+        if name in self.get(UNREAD, ()):
+            self.update({name: self[name], UNREAD: {other: at for other, at in self[UNREAD].items() if other != name}})
+        return super().pop(name, *default)
+
+
+def new_sample(sample: RawSample) -> Sample:
+    return _PartlyRead(sample) if UNREAD in sample else Sample(sample)
+
+
 def as_sample(sample: RawSample) -> Sample:
-    return sample if isinstance(sample, Sample) else Sample(sample)
+    return sample if isinstance(sample, Sample) else new_sample(sample)
 
 
 def image_of(sample: RawSample) -> bytes:

@@ -10,7 +10,7 @@ from wdspipe.media.video_containers import container_of
 from wdspipe.samples.members import missing
 from wdspipe.shards.members import TIMELINE, UNREAD, VIDEO_SUFFIXES
 from wdspipe.shards.shard import RawSample
-from wdspipe.shards.tar.unread import sealed
+from wdspipe.shards.tar.unread import Unread, sealed
 
 
 def video_members(sample: RawSample) -> list[str]:
@@ -18,7 +18,7 @@ def video_members(sample: RawSample) -> list[str]:
     if isinstance(column := sample.get("video"), bytes) and container_of(column):  # A table's.
         return ["video"]
     names = (*sample, *sample[UNREAD]) if UNREAD in sample else tuple(sample)
-    return [name for name in _video_names(names) if sample.get(name, b"") is not None]
+    return [name for name in _video_names(names) if dict.get(sample, name, b"") is not None]
 
 
 def read_videos(sample: RawSample) -> list[StoredVideo]:
@@ -37,12 +37,12 @@ def videos_last(members: dict[str, bytes]) -> dict[str, bytes]:
 
 
 def _video(sample: RawSample, name: str) -> StoredVideo:
-    content: Any = sample[name] if name in sample else sample[UNREAD][name]
-    if not (isinstance(content, bytes) or callable(content)):
+    content: Any = {**sample.get(UNREAD, {}), **sample}[name]  # `sample[name]` would read it.
+    if not isinstance(content, bytes | Unread):
         raise BadSample(UNREADABLE, f"{name} is a {type(content).__name__}, not bytes")
     stored = sample.get(name + TIMELINE)
     timeline = Timeline.from_json(stored) if isinstance(stored, bytes) and b'"origin"' in stored else None
-    if timeline and isinstance(content, bytes) and len(content) != timeline.file_bytes:
+    if timeline and timeline.file_bytes != (content.size if isinstance(content, Unread) else len(content)):
         timeline = None  # Another video has been put in its place.
     return StoredVideo(content, timeline)
 

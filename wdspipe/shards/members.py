@@ -21,7 +21,7 @@ UNJOINED = "__unjoined__"
 """Where a selection's sample keeps the members that joined columns changed, with None for those that they added."""
 
 UNREAD = "__unread__"
-"""Where a loader's sample keeps, for each video that is still in its shard, the function that reads it."""
+"""Where a loader's sample keeps, for each video that is still in its shard, an `Unread` that reads it."""
 
 TIMELINE = ".json"
 """After a video's suffix, it names the member that lists its frames."""

@@ -134,6 +134,15 @@ class Storage:
         with cached or nullcontext():
             yield read
 
+    def reads_at_offsets(self, url: str) -> bool:
+        """Whether the middle of a file can be had without all that lies before it. A server is tried once."""
+        if urls.is_pipe(url) or urls.is_local(url):
+            return os.path.isfile(url)
+        if not (size := self.size(url)):
+            return False
+        stream = self.remote.stream(url, start := min(size // 2, 1 << 14), start + 1)
+        return bool(stream.read_and_close() and stream.reply_start)
+
     def gather(
         self,
         url: str,

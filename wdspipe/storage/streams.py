@@ -133,6 +133,7 @@ class ResumingStream(RawStream):
         self._compared = 0
         self._may_rejoin = self._given is not None
         self._has_ended = False
+        self.reply_start = 0  # A server that takes no ranges begins every reply at 0.
 
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self._next(_PIECE_BYTES), b""))
@@ -194,7 +195,7 @@ class ResumingStream(RawStream):
         self._asked = self._compared if self._again else self._position
         stop = self._stop if self._stop is None or self._asked else max(self._stop, HEAD_BYTES)
         reply = self._reply = self._file.request(self._asked, stop)
-        self._reached = reply.start
+        self._reached = self.reply_start = reply.start
         if reply.start == 0 and reply.is_doubtful:
             self._head = read_head(reply.read, self._url, is_dated=bool(str(reply.version)))
         held = self.pin.version

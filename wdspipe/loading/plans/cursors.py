@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from wdspipe.loading.locate import stored_bytes
 from wdspipe.loading.plans.fetching import LEEWAY
 from wdspipe.shards.shard import ENDING_REASONS, Damage, Found, Members, Shard
 from wdspipe.shards.tar.scan import before_loading
+from wdspipe.shards.tar.unread import stored_bytes
 
 
 class Stripe(NamedTuple):

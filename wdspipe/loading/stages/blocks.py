@@ -5,7 +5,7 @@ from typing import Any
 from wdspipe.errors import BadSample, DataError, Skip, StateError
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.counters import Counters
-from wdspipe.loading.locate import LocatedSource, stored_bytes
+from wdspipe.loading.locate import LocatedSource
 from wdspipe.loading.plans.blocks import Backlog, Block
 from wdspipe.loading.plans.fetching import BlockContents, Fetcher
 from wdspipe.loading.plans.indexed import IndexedFetcher, IndexedPlan
@@ -15,6 +15,7 @@ from wdspipe.loading.plans.streamed import StreamedPlan
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.loading.stages.pack import digest_of_rows, pack_rows, shuffle_block
 from wdspipe.loading.stages.prepare import RowPiece, TaskSteps, describe_skip
+from wdspipe.shards.tar.unread import stored_bytes
 
 Rows = list[list[RowPiece]]
 

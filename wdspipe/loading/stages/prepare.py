@@ -11,13 +11,13 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from wdspipe.errors import Skip
-from wdspipe.loading.locate import stored_bytes
 from wdspipe.loading.plans.fetching import BlockSample
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.samples.caption_lists import with_drawn_caption
-from wdspipe.samples.sample import Sample
+from wdspipe.samples.sample import Sample, new_sample
 from wdspipe.samples.transforms import Transform, transformed
 from wdspipe.shards.shard import RawSample, Shard
+from wdspipe.shards.tar.unread import stored_bytes
 from wdspipe.tasks.batches import keys_of, label_batch
 from wdspipe.tasks.task import Task, attempt_each, overrides
 
@@ -199,7 +199,7 @@ def as_sample(
     stored: RawSample, columns: Mapping[str, str], transform: Transform | None, rng: np.random.Generator
 ) -> Sample:
     """The sample as a task gets it. `columns` maps the names that are wanted to those that are stored."""
-    sample = Sample(stored).renamed(columns) if columns else Sample(stored)
+    sample = new_sample(new_sample(stored).renamed(columns) if columns else stored)
     sample = with_drawn_caption(sample, rng)
     return sample if transform is None else transformed(transform, sample, rng)
 

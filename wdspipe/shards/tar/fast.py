@@ -15,7 +15,7 @@ from wdspipe import limits
 from wdspipe.shards.shard import RawSample, Wanted
 from wdspipe.shards.tar.grouping import REMEMBERED_KEYS, split_name
 from wdspipe.shards.tar.headers import BLOCK, ZEROS
-from wdspipe.shards.tar.scan import TRUSTED_BYTES
+from wdspipe.shards.tar.scan import TRUSTED_BYTES, Leaves
 
 _FILE, _PAX = b"0x"
 _MOST_END_BYTES = 22 * BLOCK
@@ -27,7 +27,9 @@ class Unusual(Exception):
     """The samples given so far stand, and the general reader must find the rest."""
 
 
-def scan_plain(stream: BinaryIO, label: str, wanted: Wanted) -> Iterator[RawSample | None]:
+def scan_plain(
+    stream: BinaryIO, label: str, wanted: Wanted, leaves: Leaves | None = None
+) -> Iterator[RawSample | None]:
     """Each sample of a seekable tar, or None where it is unwanted. Only the next header shows a sample whole."""
     read, most = stream.read, min(limits.MEMBER_BYTES.value, TRUSTED_BYTES)
     seen: set[str] = set()
@@ -62,6 +64,8 @@ def scan_plain(stream: BinaryIO, label: str, wanted: Wanted) -> Iterator[RawSamp
             if position < REMEMBERED_KEYS:
                 seen.add(key)
         elif suffix in sample:
+            raise Unusual
+        if leaves and leaves(suffix, size):
             raise Unusual
         sample[suffix] = read(size) if loading else stream.seek(size, os.SEEK_CUR)
         pad = -size % BLOCK

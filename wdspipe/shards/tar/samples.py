@@ -5,19 +5,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from wdspipe.shards.compression import decompressed
-from wdspipe.shards.shard import Damage, RawSample, Wanted
+from wdspipe.shards.compression import decompressed, is_compressed
+from wdspipe.shards.members import UNREAD
+from wdspipe.shards.shard import Damage, RawSample, Shard, Wanted
 from wdspipe.shards.tar.fast import Unusual, parse_plain, scan_plain
 from wdspipe.shards.tar.grouping import SCATTERED, Group, group_members, split_name
-from wdspipe.shards.tar.scan import Flaw, Member, scan_tar
+from wdspipe.shards.tar.headers import BLOCK
+from wdspipe.shards.tar.scan import Flaw, Leaves, Member, scan_tar
+from wdspipe.shards.tar.unread import Unread, hopping, is_worth_leaving
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 
 
-class TarSamples:
-    """One reading of one tar."""
+class _BeginsWithVideo(Exception):
+    """Ends the streaming of a remote tar before it has given anything."""
 
-    def __init__(self, url: str, storage: Storage) -> None:
+
+class TarSamples:
+    """One reading of one tar. Given its `shard`, videos are left in it wherever they can be read later."""
+
+    def __init__(self, url: str, storage: Storage, shard: Shard | None = None) -> None:
+        self._shard, self._has_begun = shard, False
         self._url = url
         self._storage = storage
         self._label = urls.redact(url)
@@ -29,29 +37,58 @@ class TarSamples:
             yield decompressed(stored)
 
     def scan(self, wanted: Wanted) -> Iterator[tuple[int, RawSample | Damage | None]]:
-        with self.open() as stream:
-            given = 0
-            if stream.seekable():
-                with suppress(Unusual):
-                    for sample in scan_plain(stream, self._label, wanted):
-                        yield given, sample
-                        given += 1
-                    return
-                stream.seek(0)
-            # A reader that passes over samples reads only the headers of a file that allows it.
-            lazy = stream.seekable() and (given > 0 or not (wanted(0) and wanted(1)))
-            position = 0
-            for group in group_members(scan_tar(stream, load=not lazy)):
-                if isinstance(group, Flaw):
-                    damage = self.damage(group)
-                    if damage.samples:
-                        self._storage.forget(self._url)  # The cached copy may be to blame.
-                    yield position, damage
-                    position += damage.samples
-                    continue
-                if position >= given:
-                    yield position, self._sample(group, stream) if wanted(position) else None
-                position += 1
+        """A remote tar is one stream, unless it begins with a video to leave. Then only its headers are fetched."""
+        with suppress(_BeginsWithVideo), self._storage.open(self._url) as stored:
+            stream, leaves = decompressed(stored), None
+            if self._shard:
+                leaves = is_worth_leaving if stream.seekable() else self._look_for_video
+            for found in self._scan(stream, wanted, leaves):
+                self._has_begun = True
+                yield found
+            return
+        with self._storage.ranges(self._url) as read:
+            stream = hopping(read, 0, self._storage.size(self._url) or 0)
+            yield from self._by_headers(stream, wanted, is_worth_leaving, load=True)
+
+    def _look_for_video(self, name: str, size: int) -> bool:
+        if not self._has_begun and is_worth_leaving(name, size):
+            if self._storage.reads_at_offsets(self._url):
+                with self._storage.ranges(self._url, cache=False) as read:
+                    if not is_compressed(read(0, BLOCK)):
+                        raise _BeginsWithVideo
+            self._has_begun = True
+        return False
+
+    def _scan(
+        self, stream: BinaryIO, wanted: Wanted, leaves: Leaves | None
+    ) -> Iterator[tuple[int, RawSample | Damage | None]]:
+        given = 0
+        if stream.seekable():
+            with suppress(Unusual):
+                for sample in scan_plain(stream, self._label, wanted, leaves):
+                    yield given, sample
+                    given += 1
+                return
+            stream.seek(0)
+        # A reader that passes over samples reads only the headers of a file that allows it.
+        lazy = stream.seekable() and (given > 0 or not (wanted(0) and wanted(1)))
+        yield from self._by_headers(stream, wanted, leaves, load=not lazy, given=given)
+
+    def _by_headers(
+        self, stream: BinaryIO, wanted: Wanted, leaves: Leaves | None, *, load: bool, given: int = 0
+    ) -> Iterator[tuple[int, RawSample | Damage | None]]:
+        position = 0
+        for group in group_members(scan_tar(stream, load=load, leaves=leaves)):
+            if isinstance(group, Flaw):
+                damage = self.damage(group)
+                if damage.samples:
+                    self._storage.forget(self._url)  # The cached copy may be to blame.
+                yield position, damage
+                position += damage.samples
+                continue
+            if position >= given:
+                yield position, self._sample(group, stream) if wanted(position) else None
+            position += 1
 
     def parse(self, stretch: bytes) -> RawSample | Damage:
         """The sample in a stretch of whole members, as an index delimits it."""
@@ -77,6 +114,8 @@ class TarSamples:
         for suffix, member in group.members.items():
             if member.link is not None:
                 sample[suffix] = self._follow(member.link)
+            elif self._shard and member.data is None and is_worth_leaving(suffix, member.size):
+                sample.setdefault(UNREAD, {})[suffix] = Unread(self._shard, member.offset, member.size)
             else:
                 sample[suffix] = _read_aside(stream, member) if member.data is None else member.data
         return self._checked(sample)

@@ -7,7 +7,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 from wdspipe import limits
 from wdspipe.shards.compression import BrokenStream
@@ -27,6 +27,8 @@ _MOST_END_PADDING = 1 << 20  # or of more, when told to.
 
 before_loading: ContextVar[Callable[[int], None]] = ContextVar("before_loading", default=lambda size: None)
 """Hears the size of what this thread is about to load. Who reads many tars side by side may hold it back, or raise."""
+
+Leaves: TypeAlias = Callable[[str, int], bool]
 
 
 class Member(NamedTuple):
@@ -53,21 +55,24 @@ class Flaw(NamedTuple):
     """Bytes were lost or added, so the member before cannot be trusted either."""
 
 
-def scan_tar(stream: BinaryIO, *, load: bool = True, fragment: bool = False) -> Iterator[Member | Flaw]:
+def scan_tar(
+    stream: BinaryIO, *, load: bool = True, fragment: bool = False, leaves: Leaves | None = None
+) -> Iterator[Member | Flaw]:
     """Members in stored order, with offsets from where the stream stands. Folders and symlinks are left out.
 
     Args:
         load: read each member's content. Otherwise `data` is None, and the content is passed over.
         fragment: the stream is whole members cut from an archive, so it has no end marker.
+        leaves: says by its name and size that one member is not to be loaded after all.
     """
-    return _Scanner(stream, load, fragment).scan()
+    return _Scanner(stream, load, fragment, leaves).scan()
 
 
 class _Scanner:
-    def __init__(self, stream: BinaryIO, load: bool, fragment: bool) -> None:
+    def __init__(self, stream: BinaryIO, load: bool, fragment: bool, leaves: Leaves | None) -> None:
         self._stream = stream
         self._read: Callable[[int], bytes] = stream.read
-        self._load = load
+        self._load, self._leaves = load, leaves
         self._fragment = fragment
         self._most = limits.MEMBER_BYTES.value
         self._start = 0  # Where the present member's first header began.
@@ -120,7 +125,7 @@ class _Scanner:
             end = position + size + pad
             is_file = kind in _FILES and not name.endswith("/")
 
-            if is_file and self._load and size <= self._most:
+            if is_file and self._load and size <= self._most and not (self._leaves and self._leaves(name, size)):
                 before_loading.get()(size)
                 data = self._read(size) if size <= TRUSTED_BYTES else self._read_in_pieces(size)
                 present = len(data)

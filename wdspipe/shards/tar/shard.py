@@ -25,14 +25,14 @@ from wdspipe.shards.tar.index import (
 from wdspipe.shards.tar.samples import TarSamples
 from wdspipe.shards.tar.scan import before_loading
 from wdspipe.shards.tar.shard_index import ShardIndex, StaleIndex
-from wdspipe.shards.tar.unread import held_bytes, read_heads
+from wdspipe.shards.tar.unread import LEAST_BYTES, read_heads, stored_bytes
 from wdspipe.storage import urls
 
 logger = logging.getLogger("wdspipe")
 
 
 class TarShard(Shard):
-    """With `leaves_videos`, `take` gives samples whose videos are read only when they are asked for."""
+    """With `leaves_videos`, it gives samples whose videos are read only when they are asked for."""
 
     leaves_videos = False
     _listed_index: str | None = None
@@ -67,10 +67,10 @@ class TarShard(Shard):
 
     @property
     def group_samples(self) -> int:
-        return 1 if self.leaves_videos else super().group_samples
+        return 1 if self.leaves_videos and self.indexed else super().group_samples
 
     def take(self, positions: Sequence[int], members: Members = None) -> list[RawSample | Damage]:
-        if not self.leaves_videos:
+        if not (self.leaves_videos and self.indexed):
             return super().take(positions, members)
         asked, heads = vars(self).pop("_heads", ((), {}))
         heads = heads if set(positions).issubset(asked) else self._read_heads(positions)
@@ -79,11 +79,11 @@ class TarShard(Shard):
         return [heads.get(at) or taken[at] for at in positions]
 
     def sizes(self, positions: Sequence[int]) -> list[int]:
-        if not self.leaves_videos:
+        if not (self.leaves_videos and self.indexed):
             return super().sizes(positions)
         sizes, heads = super().sizes(positions), self._read_heads(positions)
         self._heads = positions, heads
-        return [held_bytes(heads[at]) if at in heads else size for at, size in zip(positions, sizes, strict=True)]
+        return [stored_bytes(heads[at]) if at in heads else size for at, size in zip(positions, sizes, strict=True)]
 
     def count_samples(self) -> int:
         if self.count is None or not self.indexed:
@@ -113,7 +113,7 @@ class TarShard(Shard):
 
     def _scan(self, wanted: Wanted, members: Members) -> Iterator[tuple[int, RawSample | Damage | None]]:
         index = self._usable_index()
-        tar = TarSamples(self.url, self.storage)
+        tar = TarSamples(self.url, self.storage, self if self.leaves_videos else None)
         if index is None:
             yield from tar.scan(wanted)
             return
@@ -124,6 +124,10 @@ class TarShard(Shard):
                     yield position, None
                     continue
                 offset, size, expected, _ = record
+                may_leave = self.leaves_videos and seekable and self.indexed and size >= LEAST_BYTES
+                if may_leave and (heads := read_heads(self, {position: record}, self._take_whole)):
+                    yield position, heads[position]
+                    continue
                 if not 0 < size <= SURELY_ALLOWED_BYTES:
                     if record.damaged or record.is_too_large:
                         yield position, self._verified(tar, record, b"")

@@ -1,34 +1,85 @@
 """Samples without their videos, which stay in the shard until a task loads them.
 
-`convert` writes a sample's timelines first and its videos last, so its head is all that packing needs. The first
-timeline has a checksum of that head. Loading reads the whole sample, and holds it against the index's checksum.
+With an index, loading reads the whole sample and holds it against the index's checksum. What `convert` wrote is also
+checked before that: the first of its timelines has a checksum of its head, which is all but its videos.
 """
 
 import io
-import json
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias, cast
 
 from wdspipe.errors import BadSample
-from wdspipe.shards.members import TIMELINE, UNREAD, video_described_by
+from wdspipe.shards.members import TIMELINE, UNREAD, is_video_name, video_described_by
 from wdspipe.shards.shard import Damage, RawSample, Shard
 from wdspipe.shards.tar.grouping import split_name
-from wdspipe.shards.tar.headers import BLOCK, file_header
 from wdspipe.shards.tar.index import IndexRecord, checksum, key_hash
 from wdspipe.shards.tar.scan import Member, scan_tar
+from wdspipe.shards.window import Window
 from wdspipe.storage import urls
 from wdspipe.storage.spans import ReadRange
 from wdspipe.threads import map_in_threads
 
+LEAST_BYTES = 32 << 10
+"""Anything smaller is not worth a read of its own."""
+
 _FIRST_BYTES = 8 << 10
-_LEAST_BYTES = 4 * _FIRST_BYTES
 _REMOTE_THREADS = 8
+_UNKNOWN_SHARE, _MOST_UNKNOWN_BYTES = 32, 1 << 20
 _SEAL = re.compile(rb', "head": "[0-9a-f]{16}"\}\Z')
 
 TakeWhole: TypeAlias = Callable[[int], RawSample | Damage]
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Where a video lies in its shard. `checked` reads it together with its sample, if that has a checksum."""
+
+    shard: Shard
+    offset: int
+    size: int
+    checked: Callable[[], bytes] | None = None
+
+    def read(self) -> bytes:
+        return self.checked() if self.checked else self.read_at(0, self.size)
+
+    def read_at(self, start: int, size: int) -> bytes:
+        """Some of its bytes, which no checksum vouches for."""
+        size = min(size, self.size - start)
+
+        def fetch() -> bytes:
+            with self.shard.storage.ranges(self.shard.url, checked=self.checked is not None) as read:
+                return read(self.offset + start, size)
+
+        data = self.shard.attempt(fetch) if size > 0 else b""
+        self.shard.check_pinned()
+        if isinstance(data, Damage):
+            raise BadSample(data.reason, data.detail)
+        if len(data) < size:
+            raise BadSample("cut shard", "it ends before this sample does")
+        return data
+
+
+def is_worth_leaving(name: str, size: int) -> bool:
+    return size >= LEAST_BYTES and is_video_name(name)
+
+
+def hopping(read: ReadRange, start: int, size: int) -> BinaryIO:
+    """A stretch as a stream, for one who reads a little between long seeks."""
+    return cast(BinaryIO, io.BufferedReader(Window(read, start, size), _FIRST_BYTES))
+
+
+def unread_bytes(sample: RawSample) -> int:
+    """What its unread videos count for in a block. One without a timeline must be looked at, which takes time."""
+    unknown = [video.size for name, video in sample[UNREAD].items() if name + TIMELINE not in sample]
+    return sum(min(size // _UNKNOWN_SHARE, _MOST_UNKNOWN_BYTES) for size in unknown)
+
+
+def stored_bytes(sample: RawSample) -> int:
+    held = sum([len(value) for value in sample.values() if type(value) is bytes])
+    return held + unread_bytes(sample) if UNREAD in sample else held
 
 
 def sealed(head: dict[str, bytes]) -> dict[str, bytes]:
@@ -39,57 +90,57 @@ def sealed(head: dict[str, bytes]) -> dict[str, bytes]:
     return plain | {first: plain[first].removesuffix(b"}") + b', "head": "%016x"}' % digest}
 
 
+def has_timelines(shard: Shard) -> bool:
+    return any(map(video_described_by, shard.fields or ()))
+
+
 def read_heads(shard: Shard, records: Mapping[int, IndexRecord], take_whole: TakeWhole) -> dict[int, RawSample]:
-    """Those of the samples that are worth it, and laid out for it. The others must be read whole."""
-    large = [at for at, record in records.items() if record.size >= _LEAST_BYTES and not record.is_too_large]
+    """Those of the samples that have videos, and are worth it. The others must be read whole."""
+    large = [at for at, record in records.items() if record.size >= LEAST_BYTES and not record.is_too_large]
+    needs_seal = has_timelines(shard)
     with shard.storage.ranges(shard.url, checked=True) as read:
-        threads = 1 if urls.is_local(shard.url) else _REMOTE_THREADS
-        found = map_in_threads(lambda at: _head(read, records[at]), large, threads)
-    heads = {}
-    for at, head in zip(large, found, strict=True):
-        if head:
-            videos = filter(None, map(video_described_by, head))
-            unread = {name: partial(_video, take_whole, at, head, name) for name in videos}
-            heads[at] = {**head, "__url__": shard.label, UNREAD: unread}
-    return heads
 
-
-def held_bytes(head: RawSample) -> int:
-    return sum(BLOCK + len(value) for value in head.values())
-
-
-def _head(read: ReadRange, record: IndexRecord) -> RawSample | None:
-    """The key and the members before the videos, if they are sound and nothing but videos follows them."""
-    data = b""
-    while len(data) < record.size:
-        wanted = min(max(_FIRST_BYTES, 3 * len(data)), record.size - len(data))
-        if len(more := read(record.offset + len(data), wanted)) < wanted:
-            return None
-        data += more
-        head: dict[str, bytes] = {}
-        for entry in scan_tar(io.BytesIO(data), fragment=True):
-            if not (parts := split_name(entry.name or "")):
-                break
-            key, suffix = parts
-            if key_hash(key) != record.key_hash or not (head or video_described_by(suffix)):
+        def head_at(position: int) -> RawSample | None:
+            record = records[position]
+            key, members = _members(read, record, needs_seal)
+            videos = {name: member for name, member in members.items() if is_video_name(name)}
+            if not videos:
                 return None
-            if suffix + TIMELINE in head:
-                is_sound = sealed(head) == head and entry.start + _video_bytes(key, head) == record.size
-                return {"__key__": key, **head} if is_sound else None
-            if isinstance(entry, Member):
-                head[suffix] = entry.data or b""
-    return None
+            head = {
+                name: read(record.offset + member.offset, member.size) if member.data is None else member.data
+                for name, member in members.items()
+                if name not in videos
+            }
+            if needs_seal and sealed(head) != head:
+                return None
+            checked = partial(_video, take_whole, position, head)
+            unread = {
+                name: Unread(shard, record.offset + member.offset, member.size, partial(checked, name))
+                for name, member in videos.items()
+            }
+            return {"__key__": key, "__url__": shard.label, **head, UNREAD: unread}
+
+        found = map_in_threads(head_at, large, 1 if urls.is_local(shard.url) else _REMOTE_THREADS)
+    return {at: head for at, head in zip(large, found, strict=True) if head}
 
 
-def _video_bytes(key: str, head: dict[str, bytes]) -> int:
-    """What the videos take of the tar, by their timelines."""
-    with suppress(ValueError, TypeError, LookupError, OverflowError, RecursionError):
-        sizes = {video: json.loads(head[name])["bytes"] for name in head if (video := video_described_by(name))}
-        return sum(len(file_header(f"{key}.{name}", size)) + size + -size % BLOCK for name, size in sizes.items())
-    return 0
+def _members(read: ReadRange, record: IndexRecord, needs_seal: bool) -> tuple[str, dict[str, Member]]:
+    """A sample's key and members, of which the small ones are loaded. None of them, if anything is amiss."""
+    members: dict[str, Member] = {}
+    stream = hopping(read, record.offset, record.size)
+    for entry in scan_tar(stream, fragment=True, leaves=lambda _, size: size >= LEAST_BYTES):
+        if not isinstance(entry, Member) or entry.link or not (parts := split_name(entry.name)):
+            break
+        key, suffix = parts
+        if key_hash(key) != record.key_hash or (needs_seal and not members and not video_described_by(suffix)):
+            break
+        members[suffix] = entry
+        if entry.end == record.size:
+            return key, members
+    return "", {}
 
 
-def _video(take_whole: TakeWhole, position: int, head: RawSample, name: str) -> bytes:
+def _video(take_whole: TakeWhole, position: int, head: dict[str, bytes], name: str) -> bytes:
     whole = take_whole(position)
     if isinstance(whole, Damage):
         raise BadSample(whole.reason, whole.detail)
