@@ -249,9 +249,9 @@ def test_cached_files_of_plain_captions_are_as_they_were():
     """A change to either needs a new version, so that what users have kept is made again."""
     (shard,) = locate(FIXTURE / "shards" / "shard-000000.tar")
     made, kept = build_table([shard], Work()).files[0].path, FIXTURE / "table.jsonl.zst"
-    assert (table.VERSION, near.VERSION) == (4, 4)
+    assert (table.VERSION, near.VERSION) == (5, 4)
     rows = [json.loads(line) for line in zstandard.open(made).read().splitlines()]
-    ids = ["c20a0b6f9ef171aef", "c6b30abaa4faa6abc"]  # Tags hold these for good.
+    ids = ["cfdec292a690b8cd9", "c5d23baee70cb0cd4"]  # Tags hold these for good.
     assert [row.pop("content_id") for row in rows] == ids
     assert rows == [json.loads(line) for line in zstandard.open(kept).read().splitlines()]
     found = near.hashes_of([shard], Work())

@@ -126,7 +126,7 @@ def test_workers_and_a_cluster_build_the_same_table(tmp_path):
 
 
 def test_a_failed_read_stops_the_build_and_is_not_kept(shards, monkeypatch):
-    samples = Visit.samples
+    samples = Visit.identified
 
     with serve(shards) as server:
 
@@ -135,7 +135,7 @@ def test_a_failed_read_stops_the_build_and_is_not_kept(shards, monkeypatch):
             yield from samples(visit)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Visit, "samples", refused_meanwhile)
+            patch.setattr(Visit, "identified", refused_meanwhile)
             patch.setenv("WDSPIPE_MAX_WAIT_SECONDS", "0")
             with pytest.raises(StorageError, match="403"):
                 query(server.url + "/")

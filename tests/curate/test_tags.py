@@ -44,14 +44,15 @@ def test_a_tag_follows_its_samples_and_no_namesakes(shards, tmp_path):
         tagged(write(tmp_path / "other", (grounded(n, jpg=scene(n)) for n in range(12))))
 
 
-def test_stored_tags_of_version_1_open_and_later_ones_are_refused():
+def test_stored_tags_of_version_2_open_and_others_are_refused():
     tags_file().parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(FIXTURES / "tags1" / "tags.sqlite", tags_file())
+    shutil.copy(FIXTURES / "tags2" / "tags.sqlite", tags_file())
     assert tagged(FIXTURES / "selection1" / "shards") == ["b"]
-    with closing(sqlite3.connect(tags_file())) as store:
-        store.execute("PRAGMA user_version = 2")
-    with pytest.raises(UsageError, match="a later wdspipe"):
-        read_tags()
+    for version, message in (3, "a later wdspipe"), (1, "move the file away"):
+        with closing(sqlite3.connect(tags_file())) as store:
+            store.execute(f"PRAGMA user_version = {version}")
+        with pytest.raises(UsageError, match=message):
+            read_tags()
 
 
 @pytest.mark.slow

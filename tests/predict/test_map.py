@@ -166,3 +166,29 @@ def test_the_file_joins_its_own_data_alone(shards, tmp_path, suffix):
         chosen(other, "c")
     wdspipe.map_shards([shards, other], Length, out, overwrite=True)
     assert chosen(other, "d") == [1, 2] and chosen(shards, "e") == [1, 2]
+
+
+def test_rows_that_a_power_cut_damaged_are_made_again(shards, out, tmp_path):
+    wdspipe.map_shards(shards, Length, out)
+    taken(tmp_path / "seen")
+    rows = tmp_path / ".out.jsonl.parts" / "000001.rows"
+    rows.write_bytes(bytes(rows.stat().st_size))
+    assert wdspipe.map_shards(shards, Length, out).reused == 236
+    assert is_whole(out) and taken(tmp_path / "seen") == KEYS[64:128]
+
+
+def test_a_file_in_a_store_goes_on_and_is_guarded_alike(shards, out, tmp_path, monkeypatch):
+    import fsspec
+
+    url, store = f"memory://{tmp_path.name}/out.jsonl", fsspec.filesystem("memory")
+    monkeypatch.setenv("FAIL_AT", "070")
+    assert store.exists(wdspipe.map_shards(shards, Length, url).failed_file)
+    monkeypatch.delenv("FAIL_AT")
+    assert wdspipe.map_shards(shards, Length, url).reused == 299
+    out.write_bytes(store.cat_file(url))
+    assert is_whole(out) and not store.exists(f"{url}.failed.jsonl")
+    with pytest.raises(UsageError, match="another function"):
+        wdspipe.map_shards(shards, constant, url)
+    monkeypatch.setenv("WDSPIPE_CACHE", str(tmp_path / "another machine"))
+    with pytest.raises(UsageError, match="exists"):
+        wdspipe.map_shards(shards, Length, url)

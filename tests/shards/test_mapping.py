@@ -1,5 +1,6 @@
 import os
 import shutil
+import tarfile
 import uuid
 from contextlib import contextmanager
 from functools import cached_property
@@ -135,3 +136,36 @@ def test_a_rejected_sample_is_listed_by_key_and_stops_a_strict_job_even_on_a_sec
             kept(tmp_path, shards, dislikes_seven, strict=True)
         made = kept(tmp_path, shards, dislikes_seven)
         assert [damage.key for receipt in made for damage in receipt.damage] == ["000000007"]
+
+
+def ids(shards, most=100):
+    made = map_shards(stretches(shards, most), lambda visit: list(visit.identified()), HERE)
+    return {sample["__key__"]: content for receipt in made for _, sample, content in receipt.result}
+
+
+@pytest.mark.parametrize("most", [2, 100])
+def test_a_content_id_is_the_same_however_the_sample_is_read(tmp_path, monkeypatch, most):
+    texts = {"a": b"1", "b": b"2", "\u00e9" * 60: b"a long name", "d": b"x" * 2_000_000, "e": b""}
+    with wdspipe.Writer(tmp_path / "set") as writer:
+        for key, text in texts.items():
+            writer.write({"__key__": key, "txt": text, "cls": 1})
+    members = [pair for key, text in texts.items() for pair in ((f"{key}.txt", text), (f"{key}.cls", b"1"))]
+    foreign = locate(write_tar(tmp_path / "a.tar", members, tarfile.PAX_FORMAT))
+    expected = ids(foreign)
+    assert len(set(expected.values())) == 5 and ids(locate(tmp_path / "set"), most) == expected
+    index_shards(foreign)
+    (listed,) = locate(tmp_path / "a.tar")
+    listed.checksum = "as another program might list one"
+    assert ids([listed], most) == expected
+    monkeypatch.setattr("wdspipe.shards.visits.content_id", lambda sample: "hashed again")
+    assert ids(locate(tmp_path / "set"), most)["b"] == expected["b"]
+
+
+@pytest.mark.parametrize("most", [3, 100])
+def test_damage_in_our_own_tar_costs_only_its_sample(shards, most):
+    with open(shards[0].url, "r+b") as file:
+        file.seek(1024 + 512)
+        file.write(b"7")
+    made = list(map_shards(stretches(shards[:1], most), numbers, HERE))
+    assert [number for receipt in made for number in receipt.result] == [0, 2, 3, 4] and made[-1].end == 5
+    assert [damage.reason for receipt in made for damage in receipt.damage] == ["checksum mismatch"]

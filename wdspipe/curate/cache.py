@@ -1,7 +1,7 @@
 """What is learned by reading a set, cached as a file for each shard so that no shard is read for it twice."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from wdspipe.processes import Work
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.reading import nothing_readable
 from wdspipe.shards.receipts import LocalFolder, Receipt, Receipts, choice_digest, digest_of
-from wdspipe.shards.shard import MISSING_SHARD, Damage, RawSample, Shard
+from wdspipe.shards.shard import MISSING_SHARD, Damage, Shard
 from wdspipe.shards.stamps import Stamp, completed, stamp_of
 from wdspipe.shards.visits import Stretch, Visit
 from wdspipe.storage.user_cache import digest, user_cache_folder
@@ -21,7 +21,7 @@ logger = logging.getLogger("wdspipe")
 
 @dataclass(frozen=True)
 class Extractor:
-    """One kind of file. `make` turns a shard's samples, with their positions, into its bytes and some notes.
+    """One kind of file. `make` turns a visit to a shard into its bytes and some notes.
 
     A note called "warning" is logged, and means that a later try may do better, so that the file is not reused.
     """
@@ -29,7 +29,7 @@ class Extractor:
     name: str
     version: int
     suffix: str
-    make: Callable[[Iterator[tuple[int, RawSample]]], tuple[bytes, dict[str, Any]]]
+    make: Callable[[Visit], tuple[bytes, dict[str, Any]]]
 
     def file_name(self, stretch: Stretch) -> str:
         return digest_of(digest(stretch.shard.url), choice_digest(stretch.shard)) + self.suffix
@@ -72,7 +72,7 @@ def cached_files(shards: Sequence[Shard], extractor: Extractor, work: Work) -> l
 def _extract(extractor: Extractor, visit: Visit) -> dict[str, Any]:
     shard = visit.shard
     stamp = stamp_of(shard.whole)
-    visit.data, notes = extractor.make(visit.samples())
+    visit.data, notes = extractor.make(visit)
     if stamp and shard.whole is shard:
         stamp = completed(stamp, shard)  # A selection needs the checksum, to know a copy of the shard.
     first_of_each_kind: dict[str, Damage] = {}

@@ -1,7 +1,7 @@
 """Near copies among the samples of a set, or between two sets. Hashes are kept, as the table is."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -16,7 +16,8 @@ from wdspipe.inspect.verify.overlap import SetHashes
 from wdspipe.media.hashing import HASH_BYTES, perceptual_hash
 from wdspipe.processes import Work
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.shard import ENDING_REASONS, RawSample, Shard
+from wdspipe.shards.shard import ENDING_REASONS, Shard
+from wdspipe.shards.visits import Visit
 
 VERSION = 4
 BEST_FIRST = "width * height DESC, position"
@@ -38,10 +39,10 @@ def hashes_of(shards: Sequence[Shard], work: Work, *, whole: bool = False) -> Se
     return SetHashes(records["position"] + firsts, hashes, files, captions, starts)
 
 
-def _records(samples: Iterator[tuple[int, RawSample]]) -> tuple[bytes, dict[str, Any]]:
+def _records(visit: Visit) -> tuple[bytes, dict[str, Any]]:
     hashed = lru_cache(maxsize=1)(perceptual_hash)  # The captions of one image are neighbours.
     records = bytearray()
-    for position, stored in samples:
+    for position, stored in visit.samples():
         sample = Sample(stored)
         fields, caption = readable(sample, "fields") or {}, ascii(shown_text(sample)).encode()
         name = fields.get("image", fields.get("images"))  # What the source called it, which `convert` keeps.

@@ -17,9 +17,9 @@ from wdspipe.media.boxes import Boxes
 from wdspipe.media.geometry import Size, View
 from wdspipe.samples import box_styles
 from wdspipe.samples.box_styles import BoxStyle
-from wdspipe.samples.content import CONTENT_ID
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
+from wdspipe.shards.content import CONTENT_ID
 from wdspipe.sources.base import Rejected
 from wdspipe.sources.parsing.delimited import MainColumn
 from wdspipe.sources.parsing.json_files import TableRow

@@ -1,19 +1,68 @@
-"""The result of a query as JSON, CSV or parquet."""
+"""The result of a query as JSON or CSV, and a file to write results to."""
 
 import csv
 import json
 import math
+import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
 
 from wdspipe.curate.sql import Database
+from wdspipe.storage import urls
+from wdspipe.storage.access import Storage
+from wdspipe.storage.atomic import open_atomically
+from wdspipe.storage.upload import Destination
 
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _FETCHED_TOGETHER = 1024
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """One file, on this machine or in a store. It appears only when whole."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return urls.redact(self.url)
+
+    @property
+    def name(self) -> str:
+        return urls.base_name(self.url)
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.name).suffix.lower()
+
+    @property
+    def _folder(self) -> Destination:
+        return Destination(urls.parent(self.url), Storage())
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.url) if urls.is_local(self.url) else self._folder.size(self.name) is not None
+
+    def remove(self) -> None:
+        self._folder.move_in({self.name: None})
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        if urls.is_local(self.url):
+            Path(self.url).parent.mkdir(parents=True, exist_ok=True)
+            with open_atomically(Path(self.url)) as file:
+                yield file
+            return
+        with tempfile.TemporaryDirectory(prefix="wdspipe-") as scratch:
+            with (path := Path(scratch, "output")).open("w+b") as file:
+                yield file
+            self._folder.move_in({self.name: path})
 
 
 def columns_in(result: Database) -> tuple[list[str], list[str]]:

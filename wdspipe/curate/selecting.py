@@ -1,7 +1,5 @@
 """Choosing samples by SQL, by lists of keys and by likeness, and storing the choice as a selection."""
 
-import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 
 from wdspipe.curate.joining import Joiner, Match
 from wdspipe.curate.near import BEST_FIRST, hashes_of
+from wdspipe.curate.results import OutputFile
 from wdspipe.curate.sql import Database, checked_condition, explained
 from wdspipe.curate.table import SampleTable, build_table, open_table
 from wdspipe.curate.tags import TagColumns
@@ -24,8 +23,6 @@ from wdspipe.shards.selections.file import SUFFIX, Picked, is_selection, sources
 from wdspipe.shards.stamps import Stamp
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-from wdspipe.storage.atomic import open_atomically
-from wdspipe.storage.upload import Destination
 
 _FAILING = "not passing --where"
 
@@ -82,22 +79,19 @@ def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Wo
         before, after = (database.execute(with_boxes.format(view)).fetchone()[0] for view in ("stored", "samples"))
         selected.lost_boxes = before - after
         rows = joiner.columns_by_position(joined, "FROM chosen")
-        _store(url, storage, sources, _picked(rows, table, chosen), _settings(criteria))
+        with OutputFile(url).open() as file:
+            write_selection(file, url, sources, _picked(rows, table, chosen), _settings(criteria))
     return selected
 
 
 def _check_target(url: str, storage: Storage, overwrite: bool) -> None:
-    label = urls.redact(url)
-    if urls.is_local(url):
-        exists = os.path.lexists(url)
-        if exists and not is_selection(url, storage):
-            raise UsageError(f"{label} exists and is not a selection: name a new file, such as good{SUFFIX}")
-    elif not is_selection(url, storage):
-        raise UsageError(f"a selection in a store is told by its suffix: call it {label}{SUFFIX}")
-    else:
-        exists = Destination(urls.parent(url), storage).size(urls.base_name(url)) is not None
-    if exists and not overwrite:
-        raise UsageError(f"{label} exists: give --overwrite to replace it")
+    file, is_local = OutputFile(url), urls.is_local(url)
+    if not is_local and not is_selection(url, storage):
+        raise UsageError(f"a selection in a store is told by its suffix: call it {file}{SUFFIX}")
+    if file.exists() and not is_selection(url, storage):
+        raise UsageError(f"{file} exists and is not a selection: name a new file, such as good{SUFFIX}")
+    if file.exists() and not overwrite:
+        raise UsageError(f"{file} exists: give --overwrite to replace it")
 
 
 def _filtered(database: Database, joiner: Joiner, criteria: Criteria, selected: Selected) -> NDArray[np.int64]:
@@ -167,13 +161,3 @@ def _settings(criteria: Criteria) -> dict[str, Any]:
     others["predictions"] = criteria.predictions and criteria.predictions.name
     settings = files | others | {"against": list(map(urls.redact, criteria.against))}
     return {name: value for name, value in settings.items() if value}
-
-
-def _store(url: str, storage: Storage, sources: list[str], shards: Iterator[Picked], settings: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory(prefix="wdspipe-") as scratch:
-        path = Path(url) if urls.is_local(url) else Path(scratch, "selection")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open_atomically(path) as file:
-            write_selection(file, url, sources, shards, settings)
-        if not urls.is_local(url):
-            Destination(urls.parent(url), storage).move_in({urls.base_name(url): path})

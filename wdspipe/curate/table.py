@@ -17,13 +17,13 @@ from wdspipe.curate.fields import Fields, column_names, stored_name
 from wdspipe.curate.sql import Database, file_literal, literal, quoted
 from wdspipe.inspect.shown import RegionReader, readable, shown_size, shown_text, shown_videos
 from wdspipe.processes import Work
-from wdspipe.samples.content import content_id
 from wdspipe.samples.members import KIND, sample_size
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.receipts import digest_of
-from wdspipe.shards.shard import RawSample, Shard
+from wdspipe.shards.shard import Shard
+from wdspipe.shards.visits import Visit
 
-VERSION = 4
+VERSION = 5
 COLUMNS = {
     "key": "VARCHAR",
     "shard": "VARCHAR",
@@ -101,14 +101,14 @@ def read_lines(paths: Sequence[Path], types: dict[str, str], longest_line: int) 
     )
 
 
-def _lines(samples: Iterator[tuple[int, RawSample]]) -> tuple[bytes, dict[str, Any]]:
+def _lines(visit: Visit) -> tuple[bytes, dict[str, Any]]:
     """A shard's rows as compressed JSON lines, and notes on their fields. What cannot be read is null."""
     fields, regions_of, lines = Fields(), RegionReader(), io.BytesIO()
     with zstandard.ZstdCompressor(level=1).stream_writer(lines, closefd=False) as compressed:
-        for position, stored in samples:
+        for position, stored, content in visit.identified():
             sample = Sample(stored)
             row: dict[str, Any] = {"key": sample.key, "position": position, "bytes": sample_size(sample)}
-            row |= {"caption": shown_text(sample), "cls": readable(sample, "label"), "content_id": content_id(sample)}
+            row |= {"caption": shown_text(sample), "cls": readable(sample, "label"), "content_id": content}
             if size := shown_size(sample):
                 row["width"], row["height"] = size
             if (regions := regions_of(sample)) is not None:

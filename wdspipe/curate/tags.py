@@ -13,7 +13,7 @@ from wdspipe.curate.fields import column_names
 from wdspipe.curate.sql import Database, columns_of, quoted
 from wdspipe.errors import StorageError, UsageError
 
-VERSION = 1
+VERSION = 2
 CONTENT_NUMBER = "('0x' || content_id[2:])::UBIGINT"
 """A sample's `content_id` as a tag holds it."""
 
@@ -56,6 +56,8 @@ def _transaction(kind: str = "") -> Iterator[sqlite3.Connection]:
             (version,) = store.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise UsageError(f"the tags in {path} were written by a later wdspipe: upgrade this one")
+            if 0 < version < VERSION:
+                raise UsageError(f"the tags in {path} name their samples as no release does: move the file away")
             if not version:  # Names ignore case, as those of columns do.
                 store.execute("CREATE TABLE IF NOT EXISTS tags (name TEXT PRIMARY KEY COLLATE NOCASE, contents BLOB)")
                 store.execute(f"PRAGMA user_version = {VERSION}")

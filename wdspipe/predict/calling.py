@@ -1,23 +1,23 @@
 """A user's function, called on the batches of one visit. Each sample becomes a line, and so does its failure."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, TypeAlias
+from itertools import chain, islice
+from typing import Any
 
 from wdspipe.errors import DataError, Skip, StorageError, UsageError, import_named, name_of_function, users_fault
-from wdspipe.predict.files import line_of
-from wdspipe.samples.content import CONTENT_ID, content_id
+from wdspipe.predict.files import line_of, lines_of
 from wdspipe.samples.sample import Sample
+from wdspipe.shards.content import CONTENT_ID
 from wdspipe.shards.shard import RawSample
 from wdspipe.shards.visits import Visit
 
 FAILED = b"!"
 """Opens the line of a sample for which the function failed."""
 
-_Read: TypeAlias = tuple[RawSample, str]
-"""A sample as it is stored, and its `content_id`."""
+_ADDRESS = frozenset({"key", "shard"})
 
 _MOST_FAILURES = 100
 """A function that has raised this often, and has never given a row, is broken."""
@@ -43,63 +43,69 @@ class Caller:
 
     def __call__(self, visit: Visit) -> list[int]:
         """Gives the positions that failed."""
-        lines = self._lines(visit)
-        visit.data = b"".join(lines.values())
-        has_failed = visit.data.startswith(FAILED) or b"\n" + FAILED in visit.data
-        return [position for position, line in lines.items() if line.startswith(FAILED)] if has_failed else []
+        positions, lines = self._lines(visit)
+        visit.data = b"".join(lines)
+        if FAILED not in visit.data:
+            return []
+        return [position for position, line in zip(positions, lines, strict=True) if line.startswith(FAILED)]
 
     def again(self, visit: Visit) -> dict[int, bytes]:
         """For samples that have failed before, whose failing again says nothing of the function."""
         self._has_worked = True
-        return self._lines(visit)
+        return dict(zip(*self._lines(visit), strict=True))
 
-    def _lines(self, visit: Visit) -> dict[int, bytes]:
-        """By the samples' positions."""
-        lines: dict[int, bytes] = {}
-        # A sample is hashed as it is read, while its bytes are in the processor's cache.
-        entries = ((position, (stored, content_id(stored))) for position, stored in visit.samples())
-        while batch := dict(islice(entries, self.batch_size)):
-            lines.update(zip(batch, self._attempt(list(batch.values())), strict=True))
-            batch.clear()
-        return lines
+    def _lines(self, visit: Visit) -> tuple[list[int], list[bytes]]:
+        """The samples' positions, and their lines."""
+        positions: list[int] = []
+        lines: list[bytes] = []
+        entries = visit.identified()
+        while batch := list(zip(*islice(entries, self.batch_size), strict=True)):
+            positions += batch[0]
+            lines += self._attempt(*batch[1:])
+            batch.clear()  # The next one is read into its memory, which is still in the processor's cache.
+        return positions, lines
 
-    def _attempt(self, batch: Sequence[_Read]) -> list[bytes]:
+    def _attempt(self, samples: Sequence[RawSample], ids: Sequence[str]) -> list[bytes]:
         """After a failure, each sample is tried alone, so that only the guilty one is lost."""
-        function = self.function
+        function, keys = self.function, [sample["__key__"] for sample in samples]
         try:
-            rows = function([Sample(stored) for stored, _ in batch])
+            rows = function(list(map(Sample, samples)))
             rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else rows
         except (UsageError, StorageError):
             raise
         except Exception as error:
-            if len(batch) == 1:
-                return [self._failure(batch[0], error)]
+            if len(samples) == 1:
+                return [self._failure(keys[0], ids[0], error)]
         else:
-            if not isinstance(rows, list) or len(rows) != len(batch):
-                raise self._misfit(f"{rows!r:.80} for {len(batch)} samples")
-            return list(map(self._line, batch, rows))
-        return [line for read in batch for line in self._attempt([read])]
+            if not isinstance(rows, list) or len(rows) != len(samples):
+                raise self._misfit(f"{rows!r:.80} for {len(samples)} samples")
+            return self._written(keys, rows, ids)
+        return [line for at in range(len(samples)) for line in self._attempt([samples[at]], [ids[at]])]
 
-    def _line(self, read: _Read, columns: Any) -> bytes:
-        key, content = read[0]["__key__"], read[1]
-        if type(columns) is not dict:
-            if isinstance(columns, Skip):
-                return self._failure(read, columns)
-            if not isinstance(columns, Mapping | None):
-                raise self._misfit(f"{columns!r:.80} for {key!r}")
-            columns = columns or {}
-        row = {"key": key, **columns, CONTENT_ID: content}
-        if row["key"] != key or "shard" in row:
+    def _written(self, keys: Sequence[str], rows: Sequence[Any], ids: Sequence[str]) -> list[bytes]:
+        """Ordinary rows are written together. Any other needs a look of its own."""
+        with suppress(TypeError):
+            if _ADDRESS.isdisjoint(chain.from_iterable(rows)):
+                lines = lines_of(keys, rows, ids)
+                self._has_worked = True
+                return lines
+        return list(map(self._line, keys, rows, ids))
+
+    def _line(self, key: str, columns: Any, content: str) -> bytes:
+        if isinstance(columns, Skip):
+            return self._failure(key, content, columns)
+        if not isinstance(columns, Mapping | None):
+            raise self._misfit(f"{columns!r:.80} for {key!r}")
+        if columns and (columns.get("key", key) != key or "shard" in columns):
             raise UsageError("the columns key and shard say which sample a row is of: rename yours")
         try:
-            line = line_of(row)
+            (line,) = lines_of([key], [columns or {}], [content])
         except TypeError as error:
-            return self._failure(read, error)
+            return self._failure(key, content, error)
         self._has_worked = True
         return line
 
-    def _failure(self, read: _Read, error: Exception) -> bytes:
-        key, content = read[0]["__key__"], read[1]
+    def _failure(self, key: str, content: str, error: Exception) -> bytes:
         if isinstance(error, Skip):
             reason, detail = error.reason, f"sample {key!r}: {error}"
         else:

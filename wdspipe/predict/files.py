@@ -1,17 +1,17 @@
 """A file with a row for each sample, as JSON lines, parquet or CSV. `--join` takes all three."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, BinaryIO, TypeAlias
 
 import orjson
 
-from wdspipe.curate.results import write_csv
+from wdspipe.curate.results import OutputFile, write_csv
 from wdspipe.errors import DataError, UsageError, require
+from wdspipe.shards.content import CONTENT_ID
 from wdspipe.storage import urls
-from wdspipe.storage.atomic import open_atomically
 
 Chunks: TypeAlias = Callable[[], Iterable[bytes]]
 """Gives JSON lines, some at a time. It may be called twice, since a table's columns come before its rows."""
@@ -20,14 +20,14 @@ _SUFFIXES = (".jsonl", ".parquet", ".csv")
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
 
 
-def checked_path(out: object) -> Path:
+def rows_file(out: object) -> OutputFile:
     """Refuse now what could not be written at the end of a long job."""
-    path = Path(str(out)).expanduser()
-    if not urls.is_local(urls.normalize(str(out))) or path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise UsageError(f"the output is a local file that ends in {', '.join(_SUFFIXES)}, not {urls.redact(str(out))}")
-    if path.suffix.lower() == ".parquet":
+    file = OutputFile(urls.normalize(str(out)))
+    if file.suffix not in _SUFFIXES or os.path.isdir(file.url) or urls.is_http(file.url) or urls.is_pipe(file.url):
+        raise UsageError(f"the output is a file that ends in {', '.join(_SUFFIXES)}, here or in a store, not {file}")
+    if file.suffix == ".parquet":
         _parquet()
-    return path
+    return file
 
 
 def line_of(row: dict[str, Any]) -> bytes:
@@ -35,12 +35,19 @@ def line_of(row: dict[str, Any]) -> bytes:
     return orjson.dumps(row, _listed, _OPTIONS)
 
 
-def write_rows(path: Path, chunks: Chunks) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open_atomically(path) as file:
-        if path.suffix.lower() == ".parquet":
+def lines_of(keys: Sequence[str], rows: Sequence[Mapping[str, Any]], ids: Sequence[str]) -> list[bytes]:
+    """The same for several samples' columns, each between its key and its content id."""
+    return [
+        orjson.dumps({"key": key, **columns, CONTENT_ID: content}, _listed, _OPTIONS)
+        for key, columns, content in zip(keys, rows, ids, strict=True)
+    ]
+
+
+def write_rows(out: OutputFile, chunks: Chunks) -> None:
+    with out.open() as file:
+        if out.suffix == ".parquet":
             _write_parquet(file, chunks)
-        elif path.suffix.lower() == ".csv":
+        elif out.suffix == ".csv":
             _write_csv(file, chunks)
         else:
             file.writelines(chunks())

@@ -1,6 +1,7 @@
 """`map`: a user's function over all samples, into a file that `--join` takes.
 
-Each stretch's rows are kept in a hidden folder beside the file, from which the file is put together at the end.
+Each stretch's rows are kept in a hidden folder beside the file, from which the file is put together at the end. For a
+file in a store, that folder is in the user's cache.
 """
 
 import json
@@ -8,16 +9,17 @@ import os
 import pickle
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from wdspipe.curate.results import OutputFile
 from wdspipe.errors import DataError, UsageError, check_count, import_named, name_of_function
 from wdspipe.fingerprint import fingerprint_of
 from wdspipe.predict.calling import FAILED, Caller
-from wdspipe.predict.files import checked_path, line_of, write_rows
+from wdspipe.predict.files import line_of, rows_file, write_rows
 from wdspipe.predict.ranks import launched_ranks
 from wdspipe.processes import HERE, ShowProgress, Work
 from wdspipe.shards import mapping
@@ -25,8 +27,11 @@ from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.receipts import LocalFolder, Receipt, Receipts, choice_digest, digest_of
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.visits import Stretch, stretches
+from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
+from wdspipe.storage.atomic import write_atomically
 from wdspipe.storage.patterns import Locations
+from wdspipe.storage.user_cache import digest, user_cache_folder
 
 _VERSION = 1
 _JOB, _FINISHED = "job.json", "finished"
@@ -63,7 +68,7 @@ def map_shards(
 
     Args:
         f: `f(samples)` gives a dict of columns for each `Sample`. A class is made once in each worker, and called so.
-        out: a `.jsonl`, `.parquet` or `.csv` file. Failures are listed beside it.
+        out: a `.jsonl`, `.parquet` or `.csv` file, here or in a store. Failures are listed beside it.
         workers, cluster: processes, or a Dask scheduler's address. With either, `f` must be importable.
         overwrite: begin anew. Otherwise the output of another function or source is refused.
         strict: stop at the first failure.
@@ -74,7 +79,7 @@ def map_shards(
     function = import_named(f) if isinstance(f, str) else f
     if not callable(function):
         raise UsageError(f"f must be a function or a class, not {function!r:.80}")
-    job = MapJob(checked_path(out), locate(shards, storage), Caller(f, batch_size, strict), fingerprint_of(function))
+    job = MapJob(rows_file(out), locate(shards, storage), Caller(f, batch_size, strict), fingerprint_of(function))
     return job.run(Work(workers, cluster, progress), overwrite=overwrite)
 
 
@@ -82,40 +87,50 @@ def map_shards(
 class MapJob:
     """`function` is whatever tells this function from others. A kill loses up to `most_samples` in each worker."""
 
-    out: Path
+    out: OutputFile
     shards: Sequence[Shard]
     caller: Caller
     function: str
     most_samples: int = MOST_SAMPLES
 
     def __post_init__(self) -> None:
-        self._folder = LocalFolder(self.out.with_name(f".{self.out.name}.parts"))
+        url, name = self.out.url, self.out.name
+        self._home = Path(url).parent if urls.is_local(url) else user_cache_folder() / "maps" / digest(url)
+        # Receipts vouch for the rows by their checksums, so a kill or a power cut costs only what was not written.
+        self._folder = LocalFolder(self._home / f".{name}.parts", in_place=True)
         self._receipts = Receipts(self._folder, self.function, _name_of, self._refusal)
-        self._failed_file = self.out.with_name(f"{self.out.name}.failed.jsonl")
+        self._failed_file = OutputFile(f"{url}.failed.jsonl")
 
     def run(self, work: Work, *, overwrite: bool) -> MapReport:
+        _reuse_freed_memory()
         if work.workers > 1 or work.cluster:
             _check_travels(self.caller.given)
         with launched_ranks() as ranks, ExitStack() as held:
             cut = stretches(self.shards, ranks.on_first(lambda: self._begin(held, overwrite)))
             self._folder.path.mkdir(parents=True, exist_ok=True)
             own = cut[ranks.rank :: ranks.count]
-            reused = ranks.total(self._work_on(own, replace(work, progress=HERE.progress) if ranks.rank else work))
-            return replace(ranks.on_first(lambda: self._finish(cut, work)), reused=reused)
+            own_work = replace(work, progress=HERE.progress) if ranks.rank else work
+            receipts = list(self._visit(own, own_work))
+            reused = ranks.total(sum(one.readable - len(one.result) for one in receipts if one.is_reused))
+            self._retry(own, receipts, own_work)
+            # The first rank finds the others' receipts, and does their work again if they do not share its folder.
+            report = ranks.on_first(lambda: self._finish(cut, self._visit(cut, work) if ranks.count > 1 else receipts))
+            return replace(report, reused=reused)
 
     def _begin(self, held: ExitStack, overwrite: bool) -> int:
         """Take the output, and give the size of the stretches, which is the same in every try."""
         from filelock import FileLock, Timeout
 
         folder = self._folder
-        self.out.parent.mkdir(parents=True, exist_ok=True)
+        self._home.mkdir(parents=True, exist_ok=True)
         try:
-            held.enter_context(FileLock(self.out.with_name(f".{self.out.name}.lock"), timeout=1))
+            held.enter_context(FileLock(self._home / f".{self.out.name}.lock", timeout=1))
         except Timeout:
             raise UsageError(f"another job is writing {self.out}: wait for it, or choose another file") from None
-        is_discarded = folder.size(_FINISHED) is not None and not self.out.exists()
+        exists = self.out.exists()
+        is_discarded = folder.size(_FINISHED) is not None and not exists
         has_rows = any(map(_has_a_row, folder.path.glob("*.rows")))
-        if self.out.exists() and not (has_rows or overwrite):
+        if exists and not (has_rows or overwrite):
             raise UsageError(f"{self.out} exists: choose another file, or pass --overwrite")
         source = digest_of([(shard.name, choice_digest(shard)) for shard in self.shards])
         job: dict[str, Any] = {"version": _VERSION, "function": self.function, "source": source}
@@ -128,16 +143,12 @@ class MapJob:
         folder.path.mkdir()
         share = sum(shard.count or 0 for shard in self.shards) // _STRETCHES
         job["samples"] = min(max(share, _LEAST_SAMPLES), self.most_samples)
-        folder.write(_JOB, json.dumps(job).encode())
+        write_atomically(folder.path / _JOB, json.dumps(job).encode())
         return int(job["samples"])
 
-    def _work_on(self, cut: list[Stretch], work: Work) -> int:
-        """Do the missing stretches, then the samples that failed in earlier tries. Counts the rows that were there."""
-        reused, failed = 0, []
-        for receipt, stretch in zip(self._visit(cut, work), cut, strict=True):
-            if receipt.is_reused:
-                reused += receipt.readable - len(receipt.result)
-                failed += [(stretch, receipt)] if receipt.result else []
+    def _retry(self, cut: list[Stretch], receipts: list[Receipt[list[int]]], work: Work) -> None:
+        """Do the samples that failed in earlier tries, and mend their receipts."""
+        failed = [(stretch, one) for stretch, one in zip(cut, receipts, strict=True) if one.is_reused and one.result]
         again = [stretch._replace(positions=receipt.result) for stretch, receipt in failed]
         retried = mapping.map_shards(again, self.caller.again, work, title="failures", unit="samples")
         for new, (stretch, receipt) in zip(retried, failed, strict=True):
@@ -148,16 +159,14 @@ class MapJob:
             ]
             receipt.result = [at for at in receipt.result if new.result.get(at, FAILED).startswith(FAILED)]
             self._receipts.keep(stretch, receipt, b"".join(lines), True)
-        return reused
 
     def _visit(self, cut: list[Stretch], work: Work) -> Iterator[Receipt[list[int]]]:
         caller = self.caller
         return mapping.map_shards(cut, caller, work, receipts=self._receipts, strict=caller.strict, unit="samples")
 
-    def _finish(self, cut: list[Stretch], work: Work) -> MapReport:
-        """This also does what is missing because another rank does not share the folder."""
+    def _finish(self, cut: list[Stretch], receipts: Iterable[Receipt[list[int]]]) -> MapReport:
         report, failures, failing = MapReport(), [], set()
-        for receipt, stretch in zip(self._visit(cut, work), cut, strict=True):
+        for receipt, stretch in zip(receipts, cut, strict=True):
             report.rows += receipt.readable - len(receipt.result)
             if receipt.result:
                 failing.add(stretch.number)
@@ -167,10 +176,11 @@ class MapJob:
             for damage in receipt.damage:
                 failures.append({"key": damage.key, "reason": damage.reason, "detail": str(damage)})
                 report.failed[damage.reason] += damage.samples
-        self._failed_file.unlink(missing_ok=True)
         if failures:
             write_rows(self._failed_file, lambda: map(line_of, failures))
             report.failed_file = str(self._failed_file)
+        elif self._failed_file.exists():
+            self._failed_file.remove()
         if not report.rows:
             raise DataError(f"no sample gave a row: {failures[0]['detail']}" if failures else "the shards are empty")
         write_rows(self.out, lambda: (self._rows(stretch, stretch.number in failing) for stretch in cut))
@@ -197,6 +207,14 @@ def _has_a_row(path: Path) -> bool:
     """A job that has made none binds its output to nothing, so that a mended function can take its place."""
     with path.open("rb") as lines:
         return any(not line.startswith(FAILED) for line in lines)
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would return each batch's memory to the system and fault it in again, which costs more than reading it.
+
+    It keeps twice the largest block that has been freed. This one is never touched, so it takes no memory itself.
+    """
+    bytes(16 << 20)
 
 
 def _check_travels(function: Any) -> None:

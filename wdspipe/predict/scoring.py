@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from wdspipe.curate.joining import Joiner
 from wdspipe.curate.predictions import Predictions, Reading, Reply, marked_image, true_regions
-from wdspipe.curate.results import rows_of
+from wdspipe.curate.results import OutputFile, rows_of
 from wdspipe.curate.sql import checked_condition, columns_of, explained, quoted
 from wdspipe.curate.table import build_table, open_table
 from wdspipe.errors import BadSample, DataError, UsageError, check_choice
@@ -17,8 +17,8 @@ from wdspipe.predict.files import line_of, write_rows
 from wdspipe.predict.mark_metrics import Sums, box_sums, paired, point_sums
 from wdspipe.predict.text_metrics import TEXT_METRICS
 from wdspipe.processes import HERE, Work
-from wdspipe.samples.content import CONTENT_ID, content_id
 from wdspipe.samples.sample import Sample
+from wdspipe.shards.content import CONTENT_ID
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.reading import warn
 from wdspipe.shards.shard import Shard
@@ -119,7 +119,7 @@ class Scorer:
         figures = [{"value": json.loads(text), **self.figures(group)} for text, group in sorted(groups.items())]
         return sorted(figures, key=lambda one: -one["samples"])
 
-    def write(self, path: Path) -> None:
+    def write(self, path: OutputFile) -> None:
         """Each sample's score, with its answers."""
 
         def chunks() -> Iterator[bytes]:
@@ -167,9 +167,8 @@ class Scorer:
         return "boxes" if self.reading.style else "exact"
 
     def _visit(self, visit: Visit) -> None:
-        for position, stored in visit.samples():
+        for position, stored, content in visit.identified():
             sample = Sample(stored)
-            content = content_id(stored)
             replies = self._claim(sample.key, content)
             try:
                 if self.metric in _COUNTS:

@@ -1,11 +1,12 @@
 """What a function made of each shard, kept so that no shard is visited for it twice."""
 
 import json
+import os
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -16,7 +17,7 @@ from wdspipe.shards.shard import Damage, Members, Shard
 from wdspipe.shards.stamps import stamp_of
 from wdspipe.shards.visits import Stretch, Visit
 from wdspipe.storage import urls
-from wdspipe.storage.atomic import write_atomically
+from wdspipe.storage.atomic import open_atomically
 from wdspipe.threads import map_in_threads
 
 R = TypeVar("R")
@@ -34,7 +35,8 @@ class Receipt(Generic[R]):
         readable: how many samples were whole.
         damage: what could not be read, and the samples that the function rejected.
         files: the sizes of the files that belong to it, by name. It is void without them.
-        function, source, content: digests of what made it, of what the shard is known by, and of the samples.
+        content, function, source, data: digests of the samples, of what made it, of what the shard is known by, and
+            of the visit's data.
         is_reused: an earlier try made it.
     """
 
@@ -46,6 +48,7 @@ class Receipt(Generic[R]):
     content: str
     function: str = ""
     source: str = ""
+    data: str = ""
     is_reused: bool = False
 
 
@@ -59,20 +62,24 @@ class Folder(Protocol):
 
 @dataclass(frozen=True)
 class LocalFolder:
+    """With `in_place`, a kill or a power cut may leave a file damaged, which an output's receipts notice."""
+
     path: Path
+    in_place: bool = False
 
     def read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self.path / name).read_bytes()
+        with suppress(FileNotFoundError), open(f"{self.path}/{name}", "rb", buffering=0) as file:
+            return file.read()
         return None
 
     def size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
-            return (self.path / name).stat().st_size
+            return os.path.getsize(f"{self.path}/{name}")
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        write_atomically(self.path / name, data)
+        with open(f"{self.path}/{name}", "wb") if self.in_place else open_atomically(self.path / name) as file:
+            file.write(data)
 
 
 @dataclass
@@ -82,7 +89,8 @@ class Receipts:
     Attributes:
         function: whatever says which function this is, with its version and settings.
         refusal: makes the error for a receipt of another function or other samples, from words that say which.
-            An output needs one, since it must not mix two jobs. A cache has none, and visits the shard again.
+            An output needs one, since it must not mix two jobs, and its data is read through before it is reused.
+            A cache has none, and visits the shard again.
     """
 
     folder: Folder
@@ -102,12 +110,12 @@ class Receipts:
         source = self._sources[stretch.number] if is_final else None
         receipt.function, receipt.source = digest_of(self.function), source or uuid.uuid4().hex
         if data is not None:
-            if self.folder.size(f"{name}.json"):  # After a kill it would vouch for the new data.
+            if not self.refusal and self.folder.size(f"{name}.json"):  # After a kill it would vouch for the new data.
                 self.folder.write(f"{name}.json", b"")
             self.folder.write(name, data)
-            receipt.files[name] = len(data)
+            receipt.files[name], receipt.data = len(data), xxh3_128_hexdigest(data)
         if is_final:
-            self.folder.write(f"{name}.json", json.dumps(asdict(receipt)).encode())
+            self.folder.write(f"{name}.json", json.dumps(receipt, default=vars).encode())
 
     def _find(self, stretch: Stretch, members: Members) -> Receipt[Any] | None:
         source = self._sources[stretch.number] = self._source(stretch)
@@ -122,6 +130,8 @@ class Receipts:
             raise self.refusal("it was begun with another function")
         elif receipt.source != source and receipt.content != _content(stretch, members):
             raise self.refusal(f"{stretch.shard.name} held other samples")
+        elif receipt.data and receipt.data != xxh3_128_hexdigest(self.folder.read(self.name_of(stretch)) or b""):
+            return None
         has_files = all(self.folder.size(name) == size for name, size in receipt.files.items())
         return receipt if has_files else None
 

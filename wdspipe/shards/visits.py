@@ -7,8 +7,10 @@ from typing import NamedTuple
 from xxhash import xxh3_64
 
 from wdspipe.errors import DataError, Skip
+from wdspipe.shards.content import content_id
 from wdspipe.shards.reading import stop_at_failed_read
 from wdspipe.shards.shard import Damage, Found, Members, RawSample, Shard
+from wdspipe.shards.tar.own import own_samples
 from wdspipe.shards.tar.shard import TarShard
 
 _TAKEN_SAMPLES = 64
@@ -25,13 +27,14 @@ class Stretch(NamedTuple):
     def known_count(self) -> int | None:
         return self.shard.count if self.positions is None else len(self.positions)
 
-    def entries(self, members: Members) -> Iterator[Found]:
-        if self.positions is None:
-            yield from self.shard.scan(None, members)
-            return
-        for first in range(0, len(self.positions), _TAKEN_SAMPLES):
-            positions = self.positions[first : first + _TAKEN_SAMPLES]
-            yield from zip(positions, self.shard.take(positions, members), strict=True)
+    def entries(self, done: int, members: Members) -> Iterator[Found]:
+        """What follows the first `done` samples."""
+        if self.positions is not None:
+            for first in range(done, len(self.positions), _TAKEN_SAMPLES):
+                positions = self.positions[first : first + _TAKEN_SAMPLES]
+                yield from zip(positions, self.shard.take(positions, members), strict=True)
+        elif not done or done != self.shard.count:
+            yield from self.shard.scan(done.__le__ if done else None, members)
 
 
 def stretches(shards: Sequence[Shard], most_samples: int) -> list[Stretch]:
@@ -86,20 +89,11 @@ class Visit:
         Raises:
             StorageError: a read failed. Going on would lose samples that a second try may get.
         """
-        for position, entry in self.stretch.entries(self.members):
-            if isinstance(entry, Damage):
-                stop_at_failed_read(entry)
-                self._note(entry)
-                count = entry.samples
-            else:
-                if self.hashes_content:
-                    self._hash(entry)
-                self.readable += 1
-                count = 1
-                yield position, entry
-            self.end = max(self.end, position + count)
-            if self.advance:
-                self.advance(count)
+        return ((position, sample) for position, sample, _ in self._read(with_ids=self.hashes_content))
+
+    def identified(self) -> Iterator[tuple[int, RawSample, str]]:
+        """The same, each followed by its `content_id`."""
+        return self._read(with_ids=True)
 
     def reject(self, key: str, why: Skip) -> None:
         """Record that the function could not use a sample."""
@@ -111,9 +105,30 @@ class Visit:
             raise DataError(str(damage))
         self.damage.append(damage)
 
-    def _hash(self, sample: RawSample) -> None:
-        for name in sorted(sample.keys() - {"__url__"}):
-            value = sample[name]
-            data = value if isinstance(value, bytes) else ascii(value).encode()
-            self.content.update(ascii((name, len(data))).encode())
-            self.content.update(data)
+    def _read(self, *, with_ids: bool) -> Iterator[tuple[int, RawSample, str]]:
+        shard, positions = self.shard, self.stretch.positions
+        neighbours = range(shard.count or 0) if positions is None else positions
+        for found in own_samples(shard, neighbours) if isinstance(neighbours, range) else ():
+            if self.hashes_content:
+                self.content.update(found[2].encode())
+            self.readable += 1
+            yield found
+            if self.advance:
+                self.advance(1)
+        if self.readable:
+            self.end = neighbours[self.readable - 1] + 1
+        for position, entry in self.stretch.entries(self.readable, self.members):
+            if isinstance(entry, Damage):
+                stop_at_failed_read(entry)
+                self._note(entry)
+                count = entry.samples
+            else:
+                content = content_id(entry) if with_ids else ""
+                if self.hashes_content:
+                    self.content.update(content.encode())
+                self.readable += 1
+                count = 1
+                yield position, entry, content
+            self.end = max(self.end, position + count)
+            if self.advance:
+                self.advance(count)

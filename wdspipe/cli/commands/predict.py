@@ -5,7 +5,7 @@ from typing import Annotated
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option, switch
 from wdspipe.predict.calling import Caller
-from wdspipe.predict.files import checked_path
+from wdspipe.predict.files import rows_file
 from wdspipe.predict.mapping import MapJob
 from wdspipe.predict.models import processor_of, resolved
 from wdspipe.shards.finding.locate import locate
@@ -40,7 +40,7 @@ def predict(
 
     Example: wdspipe predict shards/val --model run -o answers.jsonl --set grounding=refer
     """
-    path, found, name = checked_path(out), locate(shards), resolved(model)
+    path, found, name = rows_file(out), locate(shards), resolved(model)
     processor = processor or processor_of(name)
     from wdspipe.predict.predicting import Answers, Losses
 

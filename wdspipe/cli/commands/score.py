@@ -12,7 +12,7 @@ from wdspipe.cli.printing import counted, plain, print_json, print_table
 from wdspipe.curate.predictions import Reading, read_predictions
 from wdspipe.curate.results import as_text
 from wdspipe.errors import UsageError
-from wdspipe.predict.files import checked_path
+from wdspipe.predict.files import rows_file
 from wdspipe.predict.scoring import METRICS, Scorer
 from wdspipe.samples.box_styles import ALL_STYLES
 from wdspipe.shards.finding.locate import locate
@@ -56,8 +56,8 @@ def score(
     """
     if not predictions.is_file():
         raise UsageError(f"{predictions} is not a file: the last argument is the predictions")
-    path = None if out is None else checked_path(out)
-    if path and path.exists() and (not overwrite or path.samefile(predictions)):
+    path = None if out is None else rows_file(out)
+    if path and path.exists() and (not overwrite or Path(path.url).resolve() == predictions.resolve()):
         raise UsageError(f"{path} exists: choose another file{'' if overwrite else ', or pass --overwrite'}")
     if joins and by is None:
         raise UsageError("--join adds columns for --by, which is not given")

@@ -15,9 +15,9 @@ from wdspipe.curate.sql import Database, columns_of, write_parquet
 from wdspipe.curate.table import SampleTable, open_table
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.shown import readable
-from wdspipe.samples.content import content_id
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
+from wdspipe.shards.content import content_id
 
 logger = logging.getLogger("wdspipe")
 

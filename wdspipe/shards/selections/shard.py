@@ -23,6 +23,9 @@ from wdspipe.storage.spans import ReadRange
 CAPTION = "caption"
 """The joined column that replaces `txt`."""
 
+STORED_ORDER = "__order__"
+"""Under `UNJOINED`, the order in which the shard holds the members, where a joined caption has removed some."""
+
 _OF_THE_CAPTION = ("boxes.pyd", "spans.pyd", "logits.pyd")
 _CAPTION_WITHOUT_TXT = "text"
 _NO_PLAIN_VALUE = frozenset({*IMAGE_SUFFIXES, "txt", "json", "pyd", "npy", "npz", "pth", "gz", "zst"})
@@ -195,4 +198,6 @@ def with_columns(sample: RawSample, columns: Mapping[str, Any]) -> RawSample:
         fields |= {CAPTION: caption} if caption is not None and CAPTION in stored else {}
         joined |= {"json": encode_member("json", stored | fields)} if fields else {}
     changed = {name: sample.get(name) for name in sample | joined if sample.get(name) is not joined.get(name)}
+    if not sample.keys() <= joined.keys():
+        changed[STORED_ORDER] = tuple(sample)
     return joined | {UNJOINED: changed} if changed else joined
