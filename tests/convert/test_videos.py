@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -105,6 +106,39 @@ def test_a_table_may_mix_images_and_videos(source):
     samples, report = rows_of(source, *rows, {"video": "gone.mp4", "caption": "Lost."}, {"caption": "Neither."})
     assert [(len(sample.images), len(sample.videos)) for sample in samples] == [(1, 0), (0, 1)]
     assert report.rejected == {"missing video": 2}
+
+
+@pytest.mark.parametrize("form", ["zip", "gztar"])
+@pytest.mark.parametrize("is_named", [True, False])
+def test_videos_and_frames_inside_archives(source, tmp_path, form, is_named):
+    for number in range(3):
+        Image.fromarray(numbered(number)).save(source / f"{number}.png")
+    (folder := tmp_path / "packed").mkdir()
+    archive = shutil.make_archive(str(folder / "videos"), form, source)
+    options = {"images": [archive]} if is_named else {}
+    rows = [{"video": "a.mp4", "start": 1, "end": 1.3}, {"video": "gone.mp4"}, {"video": "a"}]
+    (clipped, whole), report = rows_of(folder, *(row | {"caption": "It counts."} for row in rows), **options)
+    assert (shown(clipped.videos[0]), whole["mp4"], whole.fields["video"]) == ([10, 11, 12], CLIP, "a")
+    assert sum(report.rejected.values()) == 1
+    rows = [{"videos": ["a.mp4"]}, {"videos": [["0.png", "1.png", "2.png"]], "fps": 10}]
+    (whole, frames), _ = rows_of(folder, *(row | {"messages": TURNS} for row in rows), **options)
+    assert (whole["mp4"], shown(frames.videos[0])) == (CLIP, [0, 1, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("column", ["video", "clip"])
+@pytest.mark.parametrize("is_parquet", [True, False])
+def test_the_video_feature_of_hugging_face(source, tmp_path, column, is_parquet):
+    import datasets
+
+    features = datasets.Features({column: datasets.Video(), "caption": datasets.Value("string")})
+    rows = {column: [{"bytes": CLIP, "path": "a.mp4"}] * 2, "caption": ["It counts.", "Again."]}
+    table, folder = datasets.Dataset.from_dict(rows, features), tmp_path / "hub"
+    table.to_parquet(folder / "train.parquet") if is_parquet else table.save_to_disk(folder)
+    found = [converted(folder)[0], *([list(wdspipe.read(folder / "train.parquet"))] if is_parquet else [])]
+    for samples in found:
+        assert [(sample.caption, sample.problems) for sample in samples] == [("It counts.", []), ("Again.", [])]
+        assert [[video.data for video in sample.videos] for sample in samples] == [[CLIP], [CLIP]]
 
 
 def test_videos_inside_parquet(source):

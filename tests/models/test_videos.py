@@ -1,7 +1,11 @@
-"""Videos for each family, against its real model and, where torchvision is installed, its video processor."""
+"""Videos for each family, against its real model and its video processor."""
 
 import copy
 import json
+import os
+import shutil
+import subprocess
+import sys
 from functools import cache
 from itertools import islice
 
@@ -14,6 +18,7 @@ from transformers.video_utils import VideoMetadata
 import wdspipe
 from tests.clips import clip, numbers_of
 from tests.models import kit
+from tests.pages import ROOT
 from tools.sweep.tiny import build
 from wdspipe import ModelInputs, Video
 from wdspipe.inspect.preview.model_inputs import model_row_sections
@@ -22,7 +27,6 @@ from wdspipe.media.video import StoredVideo
 NAMES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "internvl", "onevision"]
 UNEVEN = np.cumsum([0, *[0.02, 0.033, 0.5, 0.05] * 15])[:60].round(3)
 SOME = Video(fps=2, max_frames=6)
-needs_processors = pytest.mark.skipif(not hf.utils.is_torchvision_available(), reason="they need torchvision")
 
 
 @cache
@@ -70,13 +74,34 @@ def shown(batch):
     return [(numbers_of(own), video.tiling.times) for own, video in zip(frames, videos, strict=True)]
 
 
-@needs_processors
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    ("count", "rate", "options"),
-    [(31, 10, None), (7, 3, None), (7, 3, Video(fps=2)), (91, "30000/1001", Video(fps=2)), (400, 2, Video(fps=0.3))],
-)
-def test_ids_frames_and_pixels_are_the_processors_own(name, count, rate, options):
+def run_python(*arguments, **settings):
+    command, settings = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1", **settings}
+    ended = subprocess.run(command, cwd=ROOT, env=settings, timeout=300, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr[-8000:]
+    return ended.stdout
+
+
+@pytest.mark.slow
+def test_ids_frames_and_pixels_are_the_processors_own(tmp_path):
+    """In a process of its own, since transformers looks for torchvision only once."""
+    if not hf.utils.is_torchvision_available():
+        shutil.copy(ROOT / "tests" / "models" / "torchvision_stand_in.py", tmp_path / "torchvision.py")
+        (tmp_path / "torchvision-0.29.0.dist-info").mkdir()
+        (tmp_path / "torchvision-0.29.0.dist-info" / "METADATA").write_text("Name: torchvision\nVersion: 0.29.0\n")
+    script = f"import {__name__} as this; this.compare_all()"
+    assert run_python("-c", script, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}").count("is equal") == 30
+
+
+def compare_all():
+    rated = [(7, 3, Video(fps=2)), (91, "30000/1001", Video(fps=2)), (400, 2, Video(fps=0.3))]
+    for name in NAMES:
+        for case in (31, 10, None), (7, 3, None), *rated:
+            print(name, *case, file=sys.stderr)
+            compare_with_processor(name, *case)
+            print("It is equal.")
+
+
+def compare_with_processor(name, count, rate, options):
     processor, sample = parts(name).processor, captioned(count, rate)
     ours = kit.batch_of(task_of(name, 10**6, video=options, pack=False), [sample])
 
@@ -201,6 +226,19 @@ def test_every_batch_of_a_job_of_ranks_runs_the_tower_as_often(name):
             torch.testing.assert_close(model(**task.finish(task.collate_with_decoys(rows))).loss, expected)
         counts.add(len(calls))
     assert counts == {1 if name in ("smolvlm", "internvl") else 2}
+
+
+@pytest.mark.slow
+def test_a_rank_without_a_video_keeps_fsdp_in_step(tmp_path):
+    """The shard is another program's, so no listing says that it has videos."""
+    samples = [captioned(10, key="clip0"), kit.plain("image0"), {"__key__": "text", "txt": "Words."}]
+    samples += [captioned(20, key="clip1"), captioned(10, key="clip2")]
+    (tmp_path / "shards").mkdir()
+    (kit.write_shards(tmp_path / "ours", samples, 5) / "shard-000000.tar").rename(tmp_path / "shards" / "0.tar")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    run_python("-m", "tests.models.video_ranks_script", tmp_path, GLOO_SOCKET_IFNAME=loopback)
+    steps = zip(*(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)), strict=True)
+    assert [sorted(a + b) for a, b in steps] == [["clip0", "image0"], ["clip1", "text"], ["clip2"]]
 
 
 @pytest.mark.parametrize("name", ["qwen2.5", "smolvlm", "onevision"])

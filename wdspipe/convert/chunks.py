@@ -21,19 +21,18 @@ from wdspipe.convert.samples import may_be_in_old_form
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.staging import Files, SourceItem, Stage, find_files
 from wdspipe.convert.transforming import code_digest
-from wdspipe.convert.videos import clips_of, count_videos, with_videos_lifted
+from wdspipe.convert.videos import clips_of, video_bytes
 from wdspipe.errors import Skip, UsageError
 from wdspipe.shards.tar.writer import stored_key
 from wdspipe.shards.writing.jobs import VERSION, SourceChanged
 from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.image_paths import ImageResolver
+from wdspipe.sources.videos import with_videos_lifted
 from wdspipe.storage.atomic import write_atomically
 
 _IMAGE_TYPES = bytes | str | Path | None
 _MOST_RECORDS = 1000
 _MOST_BYTES = 32 << 20
-_VIDEO_BYTES = 4 << 20
-"""What a video counts for. A chunk is held in memory, and a worker may spend seconds on each."""
 
 
 class ChunkDigest(NamedTuple):
@@ -79,7 +78,7 @@ def cut_chunks(items: Iterable[SourceItem]) -> Iterator[list[SourceItem]]:
     for count, item in enumerate(items):
         chunk.append(item)
         if isinstance(item, Record):
-            size += len(item.caption or "") + _VIDEO_BYTES * count_videos(item)
+            size += len(item.caption or "") + video_bytes(item)
             for value in (*item.members.values(), *item.more_images):
                 size += len(value) if isinstance(value, bytes) else 0
             size += len(item.image) if isinstance(item.image, bytes) and item.image is not held else 0
@@ -106,7 +105,7 @@ def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: i
         # A copy, since a source may reuse its record. `dataclasses.replace` takes several times as long.
         own = Record(**vars(record))
         own.key, own.box_format = key, settings.box_format or record.box_format
-        item = with_videos_lifted(own, settings)
+        item = with_videos_lifted(own, settings.image_column)
         is_later = settings.captions == "first" and isinstance(item, Record) and not is_first(item)
         yield Skip("not an image's first caption") if is_later else item
 

@@ -21,19 +21,17 @@ from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_containers import container_of
 from wdspipe.media.video_reading import decode
 from wdspipe.media.video_writing import cut, encode, even_size
-from wdspipe.samples.dialects.rows import turns_field
-from wdspipe.samples.dialects.videos import Footage, bounds_in, footage_of, video_fields, videos_in
+from wdspipe.samples.dialects.videos import Footage, bounds_in, footage_of
 from wdspipe.samples.storing import image_member
 from wdspipe.samples.videos import read_videos, video_members
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import TIMELINE, VIDEO_SUFFIXES, is_video_name
-from wdspipe.sources.base import Record, Rejected
-from wdspipe.sources.layout import ROW_FAULTS, row_fault
+from wdspipe.sources.base import Record
 
 Given: TypeAlias = bytes | str | Path
 _Frames: TypeAlias = Callable[[Times, Size], Iterator[Pixels]]
 
-_UNUSED_BOUNDS = "conversations whose start and end are kept only in json (a clip has video_start and video_end)"
+_VIDEO_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -54,28 +52,6 @@ class PreparedVideo:
     warning: None = None
 
 
-def with_videos_lifted(record: Record, settings: Settings) -> Record | Rejected:
-    """With `videos` filled from its fields. Beside an image's caption, a video's name only says its origin."""
-    row = record.info
-    if not row or record.videos or settings.image_column == "":
-        return record
-    is_described = record.caption is not None or record.label is not None
-    has_turns = not is_described and turns_field(row) is not None
-    is_subject = not (is_described and record.image is not None)
-    if not (has_turns or any(is_subject or isinstance(row[name], bytes | dict) for name in video_fields(row))):
-        return record
-    try:
-        videos, row = videos_in(row)
-    except ROW_FAULTS as error:
-        fault = row_fault(error)
-        return Rejected(record.where, fault.reason, fault.detail)
-    if videos and has_turns and bounds_in(row) and not bounds_in(row, sure=True):
-        record.notes = {**record.notes, _UNUSED_BOUNDS: 1}
-    elif videos and None in (bounds_in(row) or ()):
-        record.notes = {**record.notes, "clips that lack a start or an end, and take that of their video": 1}
-    return replace(record, videos=videos, info=row) if videos else record
-
-
 def clips_of(record: Record) -> bytes:
     """What tells its videos from those of other records, beyond its `image`. Empty for most that have none."""
     may_be_video = isinstance(record.image, str) and not is_image_name(record.image)
@@ -83,8 +59,12 @@ def clips_of(record: Record) -> bytes:
     return xxh3_128_digest(ascii(clips).encode()) if clips else b""
 
 
-def count_videos(record: Record) -> int:
-    return len(record.videos) or (isinstance(record.image, str | Path) and is_video_name(str(record.image)))
+def video_bytes(record: Record) -> int:
+    """What its videos count for. A chunk is held in memory, and a worker may spend seconds on each."""
+    if not record.videos:
+        return _VIDEO_BYTES * (isinstance(record.image, str | Path) and is_video_name(str(record.image)))
+    held = (sum(len(file) for file in video.files if isinstance(file, bytes)) for video in record.videos)
+    return sum(max(size, _VIDEO_BYTES) for size in held)
 
 
 class VideoPreparer:

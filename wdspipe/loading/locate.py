@@ -17,6 +17,7 @@ from wdspipe.loading.catalog import Catalog, digest_of_names, digest_of_numbers
 from wdspipe.loading.contents import Contents
 from wdspipe.loading.mix import NamedSource
 from wdspipe.samples.transforms import Transform, check_transform
+from wdspipe.samples.videos import video_members
 from wdspipe.shards.finding.lost_manifests import locate_whole
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
@@ -24,7 +25,7 @@ from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.tar.unread import has_timelines, stored_bytes
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-from wdspipe.tasks.task import Task
+from wdspipe.tasks.task import Task, overrides
 from wdspipe.threads import map_in_threads
 
 _LOCATING_THREADS = 64
@@ -179,6 +180,19 @@ def pin_sources(sources: Sequence[LocatedSource]) -> None:
     """Have each take its look at its shards, side by side, unless it has."""
     unpinned = [source for source in sources if not source.contents.digests]
     map_in_threads(lambda source: source.contents.pin(), unpinned, _PINNING_THREADS)
+    # All ranks look at the same samples, so they agree on whether a batch needs a video as a decoy.
+    with_decoys = [source for source in unpinned if overrides(source.task, "collate_with_decoys")]
+    if any(map_in_threads(_begins_with_video, with_decoys, _PINNING_THREADS)):
+        for source in sources:
+            source.task.expects_videos = True
+
+
+def _begins_with_video(source: LocatedSource) -> bool:
+    """For a source whose members no listing names. A command is not run for that."""
+    shard = source.shards[0].whole
+    if source.task.expects_videos or shard.fields or urls.is_pipe(shard.url):
+        return False
+    return any(isinstance(sample, dict) and video_members(sample) for sample in shard.take([0], source.members))
 
 
 @contextmanager

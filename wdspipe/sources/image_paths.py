@@ -37,6 +37,10 @@ def is_url(name: object) -> bool:
     return isinstance(name, str) and bool(_URL.match(name))
 
 
+def is_medium_name(name: str) -> bool:
+    return is_image_name(name) or ("." in name and is_video_name(name))
+
+
 def names_media(value: object) -> bool:
     """Whether a cell names an image, video or sound. A URL does not count: it says where something came from."""
     name = value[0] if isinstance(value, list) and value else value
@@ -159,7 +163,7 @@ def _listing(folder: str, token: uuid.UUID) -> dict[str, list[str]]:
     listing: dict[str, list[str]] = {}
     for name in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():
         listing.setdefault(folded_name(name), []).append(name)
-        if is_image_name(name) or is_video_name(name):
+        if is_medium_name(name):
             listing.setdefault(folded_name(name.rpartition(".")[0]), []).append(name)
     return listing
 
@@ -167,7 +171,7 @@ def _listing(folder: str, token: uuid.UUID) -> dict[str, list[str]]:
 def stem_of(name: str) -> str:
     """A file's name whatever its folder, spelling and suffix: `A.xml`, `x/a.jpg` and `a.jpg.xml` have one stem."""
     stem = name[name.rfind("/") + 1 :].rpartition(".")[0] or name[name.rfind("/") + 1 :]
-    return folded_name(stem.rpartition(".")[0] if is_image_name(stem) or is_video_name(stem) else stem)
+    return folded_name(stem.rpartition(".")[0] if is_medium_name(stem) else stem)
 
 
 def folded_name(name: str) -> str:

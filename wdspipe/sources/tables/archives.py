@@ -1,4 +1,4 @@
-"""Tars and zips of images, with their captions in a table beside them."""
+"""Tars and zips of images or videos, with their captions in a table beside them."""
 
 import io
 import os
@@ -19,13 +19,13 @@ from typing import IO, NamedTuple
 
 from wdspipe import limits
 from wdspipe.errors import BadSample, DataError, UsageError
-from wdspipe.shards.class_folders import is_image_name, is_visible
+from wdspipe.shards.class_folders import is_visible
 from wdspipe.shards.compression import BrokenStream, decompressed
 from wdspipe.shards.finding.locator import TAR_NAME
 from wdspipe.shards.tables.roles import IMAGE_FILES, items_in, match
 from wdspipe.sources.annotated.coco import Coco
 from wdspipe.sources.base import Options, Record, Rejected, digest_of, is_archive
-from wdspipe.sources.image_paths import folded_name, is_url
+from wdspipe.sources.image_paths import folded_name, is_medium_name, is_url
 from wdspipe.sources.layout import CONTAINER, TEXT_KINDS, Layout, RowLayout, open_for_split
 from wdspipe.sources.layouts.conversations import ConversationFile
 from wdspipe.sources.parsing.text_files import suffix_of
@@ -33,6 +33,7 @@ from wdspipe.sources.splits import files_meant
 from wdspipe.sources.tables.columnar import Parquet
 from wdspipe.sources.tables.open_images import OpenImages
 from wdspipe.sources.tables.table import Table
+from wdspipe.sources.videos import with_videos_lifted
 
 _PEEKED_FILES = 50
 _MOST_SHARED_TABLES = _PEEKED_ARCHIVES = 10
@@ -57,8 +58,8 @@ class Archives(Layout):
         """Shards, whose images have captions or other members beside them, stay shards."""
         archives = _archives_at(path)
         names = _first_names(archives[0]) if archives else []
-        images = {name.rpartition(".")[0] for name in names if is_image_name(name)}
-        if not images or any(name.rpartition(".")[0] in images for name in names if not is_image_name(name)):
+        images = {name.rpartition(".")[0] for name in names if is_medium_name(name)}
+        if not images or any(name.rpartition(".")[0] in images for name in names if not is_medium_name(name)):
             return False
         pairs = cls(path, options).pairs[:1]
         return any(
@@ -134,7 +135,8 @@ class Archives(Layout):
             with ExitStack() as stack:
                 images = _Images(archives, stack)
                 table.read_image = images.read  # type: ignore[method-assign]
-                for record in table.records():
+                for row in table.records():
+                    record = row if isinstance(row, Rejected) else with_videos_lifted(row, self.options.image_column)
                     yield record if isinstance(record, Rejected) else images.filled(record)
             for sentence in [*table.account.assumed, *images.damage]:
                 self.account.assume(sentence)
@@ -171,10 +173,13 @@ class _Images:
                 self.damage.append(f"{archive.name} is cut or corrupt ({error}), so images may be missing.")
 
     def filled(self, record: Record) -> Record | Rejected:
-        """The record with its images' bytes in place of their names."""
-        if not isinstance(record.image, str):
-            return record
+        """The record with the bytes of its images and videos in place of their names."""
         try:
+            if record.videos:
+                videos = [video._replace(files=tuple(map(self._content, video.files))) for video in record.videos]
+                record = replace(record, videos=videos)
+            if not isinstance(record.image, str):
+                return record
             found = [self._read(str(name)) for name in (record.image, *record.more_images)]
         except BadSample as error:
             return Rejected(record.where, error.reason, error.detail)
@@ -193,8 +198,11 @@ class _Images:
         self._files.append(file)
         self._exact.setdefault(file.name, []).append(number)
         for tail in ("/".join(words[start:]) for start in range(len(words))):
-            for name in {tail, tail.rpartition(".")[0] if is_image_name(tail) else tail}:
+            for name in {tail, tail.rpartition(".")[0] if is_medium_name(tail) else tail}:
                 self._loose.setdefault(name, []).append(number)
+
+    def _content(self, file: bytes | str | Path) -> bytes | Path:
+        return self.read(file) if isinstance(file, str) else file
 
     def _read(self, name: str) -> tuple[str, bytes]:
         numbers = self._exact.get(name) or self._loose.get(_folded(name), [])
@@ -267,7 +275,7 @@ def _names_in(table: RowLayout) -> Iterator[str]:
         for row in table.rows():
             for column, value in () if isinstance(row, Rejected) else row[1].items():
                 cells = (str(cell) for cell in items_in(value) if isinstance(cell, str | int) and not is_url(cell))
-                yield from (cell for cell in cells if is_image_name(cell) or _holds_names(column))
+                yield from (cell for cell in cells if is_medium_name(cell) or _holds_names(column))
 
 
 @lru_cache(maxsize=256)
@@ -276,7 +284,7 @@ def _holds_names(column: str) -> bool:
 
 
 def _names_any(table: RowLayout, files: Sequence[str]) -> bool:
-    names = {_folded(name).rpartition("/")[2] for name in files if is_image_name(name)}
+    names = {_folded(name).rpartition("/")[2] for name in files if is_medium_name(name)}
     names |= {name.rpartition(".")[0] for name in names}
     return bool(names) and any(_folded(name).rpartition("/")[2] in names for name in _names_in(table))
 

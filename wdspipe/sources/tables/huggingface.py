@@ -150,7 +150,13 @@ class HuggingFace(Table):
         return only
 
     def _undecoded(self, dataset: Any) -> Any:
-        """Images and videos as their files' bytes, so that JPEGs pass through."""
+        """Images and videos as their files' bytes, so that JPEGs pass through.
+
+        A column of video, sound or PDF whose name does not say so gets a suffix that does.
+        """
+        declared = schema_of(dataset.features.arrow_schema).suffixes if dataset.features else {}
+        for name in declared.keys() - {self.options.image_column}:
+            dataset = dataset.rename_column(name, f"{name}.{declared[name]}")
         media = self._library.Image, self._library.Video
         for name, feature in (dataset.features or {}).items():
             if isinstance(feature, media):
