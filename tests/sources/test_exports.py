@@ -15,7 +15,7 @@ from tests.sources.test_annotation_tools import CAT, LINE, image, lay_out, regio
 from tests.sources.test_conversations import DATA_URL, FIRST, PLACED, PLAIN, messages
 from tests.support import picture, tar_bytes
 from wdspipe.convert import convert
-from wdspipe.errors import WdspipeError
+from wdspipe.errors import UsageError, WdspipeError
 
 SPLITS = ("train", "valid", "test")
 COCO = {
@@ -203,8 +203,10 @@ def test_the_summary_names_columns_that_say_more_than_the_sample(run, row):
     assert run({"a.jpg": None, "t.jsonl": [{"image": "a.jpg"} | row]})[1].unread == list(row)[1:]
 
 
-def test_captions_that_are_small_numbers_are_pointed_out(run):
-    assert "although it holds" in run({"a.jpg": None, "t.jsonl": [{"image": "a.jpg", "caption": "7"}]})[1].assumed[0]
+def test_small_numbers_are_captions_only_in_a_column_that_is_said_to_hold_those(run):
+    with pytest.raises(UsageError, match=r"hold numbers.*--caption-column title"):
+        run({"a.jpg": None, "t.jsonl": [{"image": "a.jpg", "title": "7"}]})
+    assert run({"a.jpg": None, "t.jsonl": [{"image": "a.jpg", "caption": "7"}]})[0][0]["txt"] == "7"
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_odvg_finds_phrases_and_counts_those_it_cannot(tmp_path):
         {"bbox": b, "phrase": "other", "tokens_positive": [[0, 5]]},
     ]
     row = {"filename": "a.jpg", "grounding": {"caption": "Women and men", "regions": regions}}
-    (sample,), report = converted(put(tmp_path / "o.jsonl", [row]), tmp_path / "out")
+    (sample,), report = converted(put(tmp_path / "o.jsonl", [row]), tmp_path / "out", drop_bad_boxes=True)
     assert grounding(sample) == [("men", a), ("men", b), ("Women", b)]
     assert (sample["spans.pyd"][0].tolist(), report.notes.total()) == ([10, 13], 1)
 
@@ -147,7 +147,7 @@ def test_odvg_finds_phrases_and_counts_those_it_cannot(tmp_path):
     ],
 )
 def test_phrases_are_whole_words(caption, phrase, span):
-    assert find_phrase(caption, phrase) == span
+    assert find_phrase(caption, phrase)[:1] == ([span] if span else [])
 
 
 def refcoco(folder, refs):

@@ -282,9 +282,10 @@ def test_every_line_is_a_sample_or_is_counted(folder):
     assert report.left_out == {"title lines above the table in t.txt": 1}
 
 
-def test_quotes_that_may_have_swallowed_a_row_are_counted(folder):
-    _, report = converted(put(folder / "t.tsv", 'b.jpg\t"nails\nb.jpg\tof 6"\n'), folder / "out")
-    assert report.notes == {"quoted captions with a line that looks like a row": 1}
+def test_quotes_that_may_have_swallowed_a_row_reject_it_unless_the_column_is_named(folder):
+    source = put(folder / "t.tsv", 'b.jpg\t"nails\nb.jpg\tof 6"\nb.jpg\tscrews\n')
+    assert converted(source, folder / "out")[1].rejected == {"row within a caption": 1}
+    assert converted(source, folder / "all", caption_column="caption")[1].samples == 2
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ from wdspipe.errors import BadSample, UsageError, check_choice
 from wdspipe.media.boxes import OVERHANG
 from wdspipe.media.decoding import Header, read_header
 from wdspipe.samples.regions import Region
-from wdspipe.sources.base import Record
+from wdspipe.sources.base import Phrase, Record
 from wdspipe.sources.box_formats import BOX_FORMATS, clearly_best, corner_fractions, fits
 from wdspipe.sources.image_paths import ImageResolver, read_file
+from wdspipe.sources.phrases import places_of
 
 _Rows: TypeAlias = NDArray[np.float64]
 
@@ -69,7 +70,7 @@ def upright_corners(
         return np.empty((0, 4)), np.empty(0, bool)
     check_choice("a record's box_format", record.box_format, BOX_FORMATS)
     form, numbers = str(record.box_format), _numbers(record.boxes)
-    frame, orientation = _frame(record.size, header, settings, notes)
+    frame, orientation = _frame(record, header, settings)
     with np.errstate(all="ignore"):
         exact = np.array(corner_fractions(numbers.T, form, frame))
     inside = np.where(exact < 0, 0, np.minimum(exact, 1))
@@ -100,7 +101,7 @@ def _fault(given: Any, form: str, frame: tuple[float, float]) -> str:
 
 def upright_points(record: Record, header: Header, settings: Settings, notes: defaultdict[str, int]) -> list[Region]:
     """The record's points, in fractions of the upright image."""
-    frame, orientation = _frame(record.size, header, settings, defaultdict(int) if record.boxes else notes)
+    frame, orientation = _frame(record, header, settings)
     regions = []
     for phrase, rows in (record.points or {}).items():
         try:
@@ -120,15 +121,39 @@ def centred(corners: _Rows) -> _Rows:
     return np.concatenate([(low + high) / 2, high - low], axis=1)
 
 
-def checked_spans(spans: Sequence[Sequence[Any]] | None, caption: str, boxes: int) -> list[tuple[int, int]]:
-    """Each box's offsets in the stripped caption, with no space at either end of a phrase."""
-    spans = [(0, len(caption))] * boxes if spans is None else spans
+def checked_spans(record: Record, boxes: int, settings: Settings) -> list[tuple[int, int]]:
+    """Each box's offsets in the stripped caption, with no space at either end of a phrase.
+
+    They are -1 for a phrase without a place, if its box may be dropped.
+    """
+    caption = record.caption or ""
+    spans = [(0, len(caption))] * boxes if record.spans is None else list(record.spans)
     if len(spans) != boxes:
         raise BadSample("bad span", f"the number of spans is {len(spans)}, and of boxes {boxes}")
-    spans = list(spans)
     distinct = {id(span): span for span in spans}  # The boxes of one name share their span.
-    checked = {identity: _checked_span(span, caption) for identity, span in distinct.items()}
+    phrases = [span for span in distinct.values() if isinstance(span, Phrase)]
+    places = places_of(phrases, caption) if phrases else {}
+    checked = {
+        identity: _placed(span, places[span], caption, settings)
+        if isinstance(span, Phrase)
+        else _checked_span(span, caption)
+        for identity, span in distinct.items()
+    }
     return [checked[id(span)] for span in spans]
+
+
+def _placed(phrase: Phrase, places: list[tuple[int, int]], caption: str, settings: Settings) -> tuple[int, int]:
+    if len(places) == 1 or (places and settings.first_mention):
+        return _checked_span(places[0], caption)
+    if settings.drop_bad_boxes:
+        return -1, -1
+    if places:
+        why = f"{phrase.words!r:.60} stands {len(places)} times in the caption"
+        raise BadSample("repeated phrase", f"{why}: give spans, or pass --first-mention or --drop-bad-boxes")
+    why = f"{phrase.words!r:.60} is not in the caption"
+    raise BadSample(
+        "phrase not found", f"{why}: pass --drop-bad-boxes, or for a table's names alone --caption-column ''"
+    )
 
 
 def _checked_span(span: Any, caption: str) -> tuple[int, int]:
@@ -166,10 +191,9 @@ def _number(value: Any) -> float:
     return float(value.replace(",", ".") if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value) else value)
 
 
-def _frame(
-    stated: tuple[float, float] | None, header: Header, settings: Settings, notes: defaultdict[str, int]
-) -> tuple[tuple[float, float], int]:
+def _frame(record: Record, header: Header, settings: Settings) -> tuple[tuple[float, float], int]:
     """The size that the boxes were drawn on, and the EXIF orientation that they have yet to be turned by."""
+    stated, told = record.size, settings.box_frame or record.box_frame
     fits_upright = stated is None or _same_shape(stated, header.size)
     fits_stored = stated is None or _same_shape(stated, header.stored_size)
     if stated is not None and not (fits_upright or fits_stored or settings.stretched):
@@ -177,9 +201,12 @@ def _frame(
         raise BadSample(
             "size mismatch", f"the boxes are for {sizes}: if it was not cropped or padded, pass --stretched"
         )
-    is_stored = fits_stored if fits_upright != fits_stored else settings.box_frame == "stored"
-    if fits_upright == fits_stored and header.orientation != 1 and settings.box_frame is None:
-        notes["EXIF-rotated images whose boxes were taken for the upright one (see --box-frame)"] += 1
+    if fits_upright == fits_stored and header.orientation != 1 and told is None:
+        raise BadSample(
+            "boxes on a turned image",
+            "EXIF turns it: pass --box-frame upright if they were drawn after that, as viewers show it, or else stored",
+        )
+    is_stored = fits_stored if fits_upright != fits_stored else told == "stored"
     return (stated or header.stored_size, header.orientation) if is_stored else (stated or header.size, 1)
 
 

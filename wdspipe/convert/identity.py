@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 from wdspipe.convert.settings import Settings
 from wdspipe.errors import BadSample
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
-from wdspipe.samples.members import ALL_CAPTIONS, members
+from wdspipe.samples.members import ALL_CAPTIONS, member_roles, members
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
 from wdspipe.sources.layout import without
@@ -51,6 +51,7 @@ def stored_identity(sample: Sample, settings: Settings) -> tuple[int, int]:
     if not settings.dedupe:
         is_described = text is not None or "cls" in sample
         known = {*_IN_WORDING, *(member for member, _ in images), *(_ABOUT_THE_SOURCE if is_described else ())}
+        known.update(member_roles(tuple(sample)).own)  # An old release stored a blank image in place of none.
         parts += (data for member, data in members(sample).items() if member not in known)
     likeness = ascii((words if text is None else text, name)).encode()
     return xxh3_64_intdigest(b"\0".join(parts)), xxh3_64_intdigest(likeness)

@@ -15,6 +15,7 @@ from wdspipe.samples.sample import Sample, boxes_of
 from wdspipe.samples.turns import TurnPart, VideoPart
 from wdspipe.shards.members import encode_member
 from wdspipe.shards.shard import RawSample
+from wdspipe.storage.urls import without_signatures
 
 SHOWN_SAMPLES = 2
 
@@ -165,4 +166,5 @@ def _text(part: TurnPart) -> str:
 
 
 def _cut(text: str) -> str:
+    text = str(without_signatures(text))  # It goes to the terminal, and into the job's record.
     return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."

@@ -1,7 +1,5 @@
 """One record and its images as a sample's members, in the stored form."""
 
-import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +11,7 @@ import numpy as np
 from wdspipe.convert.boxes import centred, checked_spans, upright_corners, upright_points
 from wdspipe.convert.images import RESIZED, PreparedImage
 from wdspipe.convert.settings import Settings
+from wdspipe.convert.signed_urls import unsign_urls
 from wdspipe.errors import BadSample, Skip, UsageError
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.caption_lists import entry_of, listed_captions
@@ -31,7 +30,7 @@ from wdspipe.samples.logits import LogitReader
 from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles
 from wdspipe.samples.points import stored_points
 from wdspipe.samples.sample import Sample
-from wdspipe.samples.storing import encode_fields, to_members
+from wdspipe.samples.storing import to_members
 from wdspipe.samples.turns import ACCEPTED, Conversation
 from wdspipe.samples.videos import video_members
 from wdspipe.shards.members import check_suffix, encode_member
@@ -41,12 +40,10 @@ from wdspipe.shards.tables.roles import pairs_are_turns
 from wdspipe.sources.base import Record
 from wdspipe.sources.layout import ROW_FAULTS, refuse_lost_subject, row_fault, without
 from wdspipe.sources.parsing.text_files import ENCODING_HINT, NOT_UTF8
-from wdspipe.storage.urls import without_signatures
 
 _LOGIT_COLUMNS = 256
 _STATED = ("messages", ACCEPTED, *SYSTEM_PROMPTS)
 """With `--question`, no other field is taken for part of the conversation."""
-_MAY_BE_SIGNED = re.compile(rb'://[^"?@]*[?@]')
 _OLD_FORM = (EMBEDDED_IMAGES.encode(), b'"image": null')
 
 
@@ -98,7 +95,6 @@ def make_members(
         members |= _box_members(record, images[0], settings, notes)
         if fields is not None:
             members["json"] = members.pop("json")  # It stays the last.
-    _unsign_urls(members, notes)
     members |= record.members
     if record.more_captions:
         others = (make_members(other, images, settings, notes) for other in record.more_captions)
@@ -106,6 +102,7 @@ def make_members(
         for sample in map(Sample, (members, *others)):
             entries += listed_captions(sample) or filter(None, [entry_of(sample)])
         members[ALL_CAPTIONS] = encode_member("json", entries)
+    unsign_urls(members, notes)
     if settings.logits:
         _add_logits(members, notes)
     if settings.tensors:
@@ -174,19 +171,9 @@ def _conversation_in(
     return conversation, without_turns(row)
 
 
-def _unsign_urls(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:
-    """A signed URL opens its file to whoever gets the shards."""
-    stored = members.get("json", b"")
-    if b"://" in stored and _MAY_BE_SIGNED.search(stored):
-        fields = json.loads(stored)
-        if (unsigned := encode_fields(without_signatures(fields, in_prose=False))) != stored:
-            members["json"] = unsigned
-            notes["samples whose URLs are stored without their signatures or passwords"] += 1
-
-
 def _check_pixels_stay(conversation: Conversation, images: Sequence[PreparedImage]) -> None:
     if any(image.changed == RESIZED for image in images) and WRITTEN.search(conversation.transcript().text):
-        remedy = "pass --box-style qwen2.5-vl if they are pixels, or qwen3-vl if they run to 1000"
+        remedy = "pass --box-style qwen2.5-vl with --box-pixels if they are pixels, or qwen3-vl if they run to 1000"
         raise BadSample("bad boxes", f"its image would be resized under coordinates that stay text: {remedy}")
 
 
@@ -201,7 +188,8 @@ def _box_members(
             "dataset.txt": b"vg_relation",
             "data.pyd": dump_pickle(((corners[0].tolist(), subject), (corners[1].tolist(), thing), predicate)),
         }
-    spans = np.array(checked_spans(record.spans, record.caption or "", len(corners)), np.int32).reshape(-1, 2)
+    spans = np.array(checked_spans(record, len(corners), settings), np.int32).reshape(-1, 2)
+    is_sound &= spans[:, 0] >= 0
     notes["bad boxes left out"] += len(corners) - len(kept := corners[is_sound])
     return {BOXES: dump_pickle(centred(kept).astype(np.float32, order="C")), SPANS: dump_pickle(spans[is_sound])}
 

@@ -35,6 +35,7 @@ class Settings(Options):
     box_frame: str | None = None
     stretched: bool = False
     drop_bad_boxes: bool = False
+    first_mention: bool = False
     min_side: int | None = None
     max_aspect: float | None = None
     min_caption: int | None = None

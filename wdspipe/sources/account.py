@@ -14,6 +14,7 @@ from wdspipe.errors import StorageError
 from wdspipe.shards.class_folders import is_image_name, is_visible, walk_files
 from wdspipe.sources.base import Source
 from wdspipe.sources.image_paths import UNREADABLE_IMAGES
+from wdspipe.storage.urls import without_signatures
 
 _NAMED = 3
 _MOST_FIELDS = 1000
@@ -52,7 +53,7 @@ class Account:
         self._parents: dict[str, str] = {}
 
     def assume(self, sentence: str) -> None:
-        if sentence not in self.assumed:
+        if (sentence := without_signatures(sentence)) not in self.assumed:
             self.assumed.append(sentence)
 
     def see(self, fields: Iterable[str]) -> None:

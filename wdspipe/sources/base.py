@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,13 @@ SPLITS = ("train", "val", "valid", "validation", "dev", "test", "eval")
 _DIGESTED_BYTES = 8 << 20
 
 
+@dataclass(frozen=True)
+class Phrase:
+    """In place of a span, words that are to be found in the caption."""
+
+    words: str
+
+
 @dataclass(kw_only=True)
 class Record:
     """One sample as its source gives it.
@@ -36,6 +44,7 @@ class Record:
         videos: by default those that `info` names, or that stand in place of the images.
         suffix: the image's suffix in another shard, which stays when the image is kept as it is.
         boxes: rows of four numbers in `box_format`. Empty says that the image has none, and None says nothing.
+        box_frame: "upright" or "stored": whether boxes and points were drawn after EXIF turned the image, or before.
         spans: for each box, its phrase's character offsets in the caption, end excluded. By default the whole caption.
         points: each phrase's rows of x and y. A phrase with none says that the image has no such thing.
         point_scale: the number that stands for a whole side, such as 1 or 100. Without it, points are in pixels.
@@ -58,7 +67,8 @@ class Record:
     more_captions: "Sequence[Record]" = ()
     boxes: Sequence[Sequence[float]] | None = None
     box_format: str | None = None
-    spans: Sequence[Sequence[int]] | None = None
+    box_frame: str | None = None
+    spans: Sequence[Sequence[int] | Phrase] | None = None
     points: Mapping[str, Sequence[Sequence[float]]] | None = None
     point_scale: float | None = None
     size: tuple[float, float] | None = None
@@ -110,6 +120,7 @@ class Options:
     ignore_fields: Sequence[str] = ()
     box_format: str | None = None
     box_style: str | None = None
+    box_pixels: str | int | None = None
     class_names: Sequence[str] = ()
     keep_crowds: bool = False
     members: Sequence[str] = ()
@@ -134,6 +145,10 @@ class Options:
             raise UsageError("--question makes conversations, so it takes no column of captions, boxes or classes")
         if self.box_format is not None:
             check_choice("--box-format", self.box_format, BOX_FORMATS)
+        if self.box_pixels is not None:
+            object.__setattr__(self, "box_pixels", str(self.box_pixels))
+            if not re.fullmatch(r"image|[1-9]\d{3,11}", str(self.box_pixels)):
+                raise UsageError(f"--box-pixels is image, or a max_pixels such as 1003520, not {self.box_pixels}")
         if self.encoding is not None:
             try:
                 codecs.getincrementaldecoder(self.encoding)

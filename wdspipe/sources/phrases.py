@@ -3,13 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from itertools import product
+from itertools import filterfalse, product
 from typing import Any
 
 from wdspipe.errors import BadSample
+from wdspipe.sources.base import Phrase
 from wdspipe.sources.layout import text_of
-
-NOT_FOUND = "phrases not found in their captions, whose boxes are left out"
 
 # Scripts that are written without spaces have no word boundaries to hold a phrase to.
 _LETTER = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af]"
@@ -26,18 +25,29 @@ def list_names(names: Sequence[Any]) -> tuple[str, list[tuple[int, int]]]:
     return ", ".join(spans), [spans[tidied[name]] for name in names]
 
 
-def find_phrase(caption: str, phrase: str) -> tuple[int, int] | None:
-    """The first place where the phrase stands as whole words.
+def places_of(phrases: Sequence[Phrase], caption: str) -> dict[Phrase, list[tuple[int, int]]]:
+    """Where each may be meant. `dog` is not meant within `hot dog`, if that is a phrase too and it stands elsewhere."""
+    found = {phrase: find_phrase(caption, phrase.words) for phrase in dict.fromkeys(phrases)}
+    every = [place for places in found.values() for place in places]
 
-    Failing that, it may have another letter case or Unicode form there, or lack the punctuation at its ends.
+    def is_within_another(place: tuple[int, int]) -> bool:
+        return any(other != place and other[0] <= place[0] and place[1] <= other[1] for other in every)
+
+    return {phrase: list(filterfalse(is_within_another, places)) or places for phrase, places in found.items()}
+
+
+def find_phrase(caption: str, phrase: str) -> list[tuple[int, int]]:
+    """The places where the phrase stands as whole words.
+
+    Failing any, it may have another letter case or Unicode form there, or lack the punctuation at its ends.
     """
     forms = [phrase, *(unicodedata.normalize(form, phrase) for form in ("NFKC", "NFD")), phrase.strip(" .,;:!?")]
     for form, flags in product(filter(str.strip, dict.fromkeys(forms)), (0, re.IGNORECASE)):
         pattern = r"\s+".join(map(re.escape, form.split()))
-        for match in re.finditer(f"(?=({pattern}))", caption, flags):
-            if not any(_inside_word(caption, at) for at in match.span(1)):
-                return match.span(1)
-    return None
+        spans = (match.span(1) for match in re.finditer(f"(?=({pattern}))", caption, flags))
+        if places := [span for span in spans if not any(_inside_word(caption, at) for at in span)]:
+            return places
+    return []
 
 
 def join_spans(caption: str, spans: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:

@@ -107,18 +107,13 @@ def redact_text(text: str) -> str:
     return _QUERY.sub("", _CREDENTIALS.sub("", text))
 
 
-def without_signatures(value: Any, *, in_prose: bool = True) -> Any:
-    """Text, or the texts within JSON data, with no credentials in its URLs, and no query that signs one.
-
-    Without `in_prose`, only a text that is one store's URL and nothing else is changed.
-    """
+def without_signatures(value: Any) -> Any:
+    """Text, or the texts within JSON data, with no credentials in its URLs, and no query that signs one."""
     if isinstance(value, dict):
-        return {name: without_signatures(item, in_prose=in_prose) for name, item in value.items()}
+        return {name: without_signatures(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [without_signatures(item, in_prose=in_prose) for item in value]
+        return [without_signatures(item) for item in value]
     if not isinstance(value, str) or "://" not in value:
-        return value
-    if not in_prose and not (is_store(value) and len(value.split(maxsplit=1)) == 1):
         return value
     return _SIGNING_QUERY.sub("", _CREDENTIALS.sub("", value))
 

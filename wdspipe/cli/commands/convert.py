@@ -96,6 +96,9 @@ def convert(
     box_style: Annotated[
         str | None, option("NAME", "How boxes are written in conversations' text, such as qwen2-vl.", group=_BOXES)
     ] = None,
+    box_pixels: Annotated[
+        str | None, option("image|N", "qwen2.5-vl's are the file's, or resized for this max_pixels.", group=_BOXES)
+    ] = None,
     box_frame: Annotated[
         str | None, option("FRAME", "upright or stored: what boxes refer to on an EXIF-rotated image.", group=_BOXES)
     ] = None,
@@ -104,6 +107,9 @@ def convert(
     ] = False,
     drop_bad_boxes: Annotated[
         bool, switch("--drop-bad-boxes", "Leave out a bad box, not its sample.", group=_BOXES)
+    ] = False,
+    first_mention: Annotated[
+        bool, switch("--first-mention", "Tie a box to the first place of a repeated phrase.", group=_BOXES)
     ] = False,
     keep_crowds: Annotated[bool, switch("--keep-crowds", "Keep COCO's crowd boxes.", group=_BOXES)] = False,
     members: Annotated[

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -200,8 +200,11 @@ class Coco(Layout):
     def _caption(self, image: TableRow, row: TableRow) -> Iterator[Record]:
         caption = " ".join(required_caption(row.get("caption")).split())
         info = image_info(image) | without(row, "caption", "image_id")
-        notes = {"boxes of captions, which are kept only in json": "bbox" in row}
-        yield Record(image=file_name(image), caption=caption, info=info, notes=notes)
+        record = Record(image=file_name(image), caption=caption, info=info)
+        if row.get("bbox"):  # The caption is of that region, and would be false of the whole image.
+            check_box(row, "bbox caption", self.options)
+            record = replace(record, boxes=[row["bbox"]], box_format="xywh", size=stated_size(image))
+        yield record
 
     def _keypoints(self, annotations: list[TableRow]) -> tuple[dict[str, list[Any]], int]:
         """The visible ones by their names, and how many are labelled but hidden."""

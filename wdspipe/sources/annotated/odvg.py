@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from wdspipe.sources.annotated.coco import coco_folders
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Options, Phrase, Record
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, required_caption, stated_size, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow, first_row
-from wdspipe.sources.phrases import NOT_FOUND, as_rows, find_phrase, join_spans, list_names
+from wdspipe.sources.phrases import as_rows, join_spans, list_names
 
 
 class Odvg(RowLayout):
@@ -47,7 +47,7 @@ class Odvg(RowLayout):
             ]
             record.boxes, record.spans = [box for box, _ in pairs], [span for _, span in pairs]
             record.notes = {
-                NOT_FOUND: spans.count([]),
+                "boxes with no words, which are left out": spans.count([]),
                 "detections beside a grounded caption, which are kept only in json": bool(row.get("detection")),
             }
         else:
@@ -61,8 +61,8 @@ class Odvg(RowLayout):
         yield record
 
 
-def _spans(caption: str, region: TableRow) -> list[Sequence[Any]]:
+def _spans(caption: str, region: TableRow) -> Sequence[Sequence[Any] | Phrase]:
     if region.get("tokens_positive"):
         return join_spans(caption, as_rows(region["tokens_positive"], "span"))
     phrases = region["phrase"] if isinstance(region["phrase"], list) else [region["phrase"]]
-    return [span for phrase in phrases if (span := find_phrase(caption, text_of(phrase)))]
+    return [Phrase(text_of(phrase)) for phrase in phrases]

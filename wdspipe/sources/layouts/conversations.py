@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wdspipe.errors import BadSample
+from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.decoding import read_header
+from wdspipe.media.geometry import Size, within_budget
 from wdspipe.samples.box_styles import NamedStyle, box_style
 from wdspipe.samples.dialects.images import image_fields, image_names, image_or_name
 from wdspipe.samples.dialects.rows import fields_read, has_turns, turns_field, with_turns
@@ -24,6 +25,7 @@ from wdspipe.sources.parsing.json_files import TableRow, first_row
 from wdspipe.sources.written_marks import Lifter, marks_in, notes_on
 
 _CONTENTS = ("value", "content", "user", "human", "assistant", "gpt")
+_QWEN_STEP = 28
 _IMAGE_KEY = re.compile(r"<image_\d+>")
 
 
@@ -129,7 +131,17 @@ def _with_marks_lifted(row: TableRow, style: NamedStyle, images: list[bytes | st
     if len(images) != 1:
         raise BadSample("bad boxes", f"boxes in text need one image to lie on, and the row has {len(images)}")
     size = read_header(source.read_image(images[0]) if isinstance(images[0], str) else images[0]).size
-    if style.needs_size:
-        source.account.assume(f"The {style.name} numbers are pixels of each image as it is, before any resizing.")
-    lifter = Lifter(style, size)
+    lifter = Lifter(style, _pixel_frame(size, source.options) if style.needs_size else size)
     return _map_texts(row, lifter) | {"objects": lifter.objects()}
+
+
+def _pixel_frame(size: Size, options: Options) -> Size:
+    """Qwen2.5-VL's pixels are of the image as its processor resizes it, but many sets hold those of the file."""
+    if options.box_pixels is None:
+        raise UsageError(
+            f"say which pixels the {options.box_style} numbers count: pass --box-pixels image for those of each file, "
+            "or for Qwen's resized image the max_pixels that they were made for, as in --box-pixels 12845056"
+        )
+    if options.box_pixels == "image":
+        return size
+    return within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, int(options.box_pixels))

@@ -83,22 +83,22 @@ class Parquet(Stored, Table):
         return (row for row, _ in self._rows_with_schemas())
 
     def parse(self, row: TableRow) -> Iterator[Record]:
-        members, notes = {}, {}
+        members = {}
         if self.has_turns:
             refuse_media(row, has_videos=True)
         # Conversations without a usual column of images find theirs among the bytes.
         is_seeking = self.has_turns and not self.image_columns and row.keys().isdisjoint(roles.IMAGE_FIELDS)
         binary = [] if is_seeking else self._binary
         for name in binary:
-            first, *others = [*map(roles.bytes_or_path, roles.items_in(row.get(name)))] or [None]
-            if isinstance(first, str):  # Its file was not found, and the caption must not pass for the whole row.
-                refuse_media({self._suffix_for(name): first})
-                members[f"{self._suffix_for(name)}.path"] = first.encode(errors="backslashreplace")
-            elif first is not None:
-                members[self._suffix_for(name)] = first
-            notes[f"values after the first in the column {name}, left out"] = len(others)
+            for number, value in enumerate(map(roles.bytes_or_path, roles.items_in(row.get(name)))):
+                suffix = (f"{number}-" if number else "") + self._suffix_for(name)
+                if isinstance(value, str):  # Its file was not found, and the caption must not pass for the whole row.
+                    refuse_media({self._suffix_for(name): value})
+                    members[f"{suffix}.path"] = value.encode(errors="backslashreplace")
+                elif value is not None:
+                    members[suffix] = value
         for record in super().parse(without(row, KEY, *binary)):
-            record.key, record.members, record.notes = row.get(KEY), members, {**record.notes, **notes}
+            record.key, record.members = row.get(KEY), members
             yield record
 
     @cached_property

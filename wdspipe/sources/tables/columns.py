@@ -11,14 +11,14 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.samples.dialects.images import image_or_name
 from wdspipe.shards.tables import roles
 from wdspipe.shards.tables.roles import BOX_COLUMNS, ColumnRoles, Schema, folded, listed, match
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Options, Phrase, Record
 from wdspipe.sources.box_fields import check_box, turns_in
 from wdspipe.sources.box_formats import BOX_FORMATS
 from wdspipe.sources.image_paths import folded_name
 from wdspipe.sources.layout import id_of, stated_size, text_of
 from wdspipe.sources.parsing.cells import BOX_NAMES, boxes_in, spans_in
 from wdspipe.sources.parsing.json_files import TableRow
-from wdspipe.sources.phrases import NOT_FOUND, find_phrase, list_names
+from wdspipe.sources.phrases import list_names
 
 _PHRASES = "phrases phrase labels categories".split()
 _INNER_PHRASES = "phrase text name category categories label".split()
@@ -283,16 +283,14 @@ class Columns:
         if len(phrases) != len(boxes):
             raise BadSample("bad span", f"there are {len(boxes)} boxes and {len(phrases)} names in {self.phrases[0]}")
         names = [self._class_name(phrase) for phrase in phrases]
-        notes = dict(record.notes)
         if record.caption is None:
             record.caption, record.spans = list_names(names)
-            notes["boxes named by a number (see --class-names)"] = sum(map(str.isdecimal, names))
+            record.notes = {
+                **record.notes,
+                "boxes named by a number (see --class-names)": sum(map(str.isdecimal, names)),
+            }
         else:
-            spans = [find_phrase(record.caption, name) for name in names]
-            record.boxes = [box for box, span in zip(boxes, spans, strict=True) if span]
-            record.spans = [span for span in spans if span]
-            notes[NOT_FOUND] = spans.count(None)
-        record.notes = notes
+            record.spans = list(map(Phrase, names))
 
     def _class_name(self, phrase: Any) -> str:
         name = text_of(phrase).strip()

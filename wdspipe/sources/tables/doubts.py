@@ -1,7 +1,7 @@
 """What a table's first rows say against the roles that its columns were given by their names."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from wdspipe.errors import UsageError
 from wdspipe.shards.tables.roles import LABELS, QUESTIONS, folded, match, question_options
@@ -12,26 +12,32 @@ from wdspipe.sources.tables.columns import Columns
 _OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _TEXTS = re.compile(r"""\s*\[["'].*["']\]\s*""", re.DOTALL)
 _NUMBER = re.compile(r"\s*-?[\d.]+\s*")
+_SMALL_NUMBER = re.compile(r"\s*\d{1,3}\s*")
 _ANSWERS = re.compile(r"(answer|response|completion|solution|chosen)s?")
 _OTHER_ANSWERS = re.compile(r"(\w+answer|output|target|gt|groundtruth|correct\w*|answer(key|text|idx|index))s?")
 _SHAPES = re.compile(r".*(polygon|point|segmentation|coordinate|box(es)?(2d)?)s?|.*shape.*")
 """These three match folded names."""
 
 
-def doubts(columns: Columns, rows: Sequence[TableRow], options: Options) -> Iterator[str]:
-    """Sentences for the summary. Raises `UsageError` for captions or classes that seem to be none."""
-    if columns.has_classes and not options.label_column:
-        _check_words(columns, columns.labels[0], rows)
-    elif columns.captions and not options.caption_column:
-        name = columns.captions[0]
-        cells = _check_words(columns, name, rows)
-        if cells and all(map(_TEXTS.fullmatch, cells)):
+def check_words(columns: Columns, rows: Sequence[TableRow], options: Options) -> None:
+    """Refuse captions or classes, in a column that the user has not named, that seem to be none."""
+    are_classes = columns.has_classes and not options.label_column
+    if not (are_classes or (columns.captions and not options.caption_column)):
+        return
+    name = columns.labels[0] if are_classes else columns.captions[0]
+    cells = [row[name] for row in rows if isinstance(row.get(name), str)]
+    if 2 * sum(bool(_OBJECTS.match(cell)) for cell in cells) > len(cells):
+        raise UsageError(
+            f"the column {name} of {columns.origin} holds objects, not words: name the columns with "
+            f"--box-column, --caption-column or --label-column ({columns.listed()})"
+        )
+    may_be_numbers = match([name], ["caption", "captions"])  # As in sets of digits to read.
+    for kind, pattern in {"lists": _TEXTS, **({} if may_be_numbers else {"numbers": _SMALL_NUMBER})}.items():
+        if cells and not are_classes and all(map(pattern.fullmatch, cells)):
             raise UsageError(
-                f"the column {name} of {columns.origin} seems to hold lists, such as {cells[0]!r:.60}: to store its "
+                f"the column {name} of {columns.origin} seems to hold {kind}, such as {cells[0]!r:.60}: to store its "
                 f"cells as captions all the same, pass --caption-column {name}"
             )
-        if cells and all(cell.strip().isdecimal() and len(cell.strip()) <= 3 for cell in cells):
-            yield f"The column {name} is read as captions, although it holds {cells[0]!r:.40}."
 
 
 def check_questions(columns: Columns, rows: Sequence[TableRow], options: Options) -> None:
@@ -74,17 +80,6 @@ def check_described(columns: Columns, rows: Sequence[TableRow], others: Sequence
             f"{columns.origin} has no column of captions: name it with --caption-column, state a question with "
             f"--question and --answer, or pass --caption-column '' for bare images ({columns.listed()})"
         )
-
-
-def _check_words(columns: Columns, name: str, rows: Sequence[TableRow]) -> list[str]:
-    """The column's cells of text, unless most of them spell objects."""
-    cells = [row[name] for row in rows if isinstance(row.get(name), str)]
-    if 2 * sum(bool(_OBJECTS.match(cell)) for cell in cells) > len(cells):
-        raise UsageError(
-            f"the column {name} of {columns.origin} holds objects, not words: name the columns with "
-            f"--box-column, --caption-column or --label-column ({columns.listed()})"
-        )
-    return cells
 
 
 def _mostly(rows: Sequence[TableRow], name: str, pattern: re.Pattern[str]) -> bool:

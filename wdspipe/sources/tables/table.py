@@ -26,7 +26,7 @@ from wdspipe.sources.parsing.tables import TextTable, read_table
 from wdspipe.sources.splits import rows_in_splits, split_column, splits_of
 from wdspipe.sources.tables.box_rows import has_row_for_each_box, rows_by_image
 from wdspipe.sources.tables.columns import Columns, names_in
-from wdspipe.sources.tables.doubts import check_described, check_questions, doubts
+from wdspipe.sources.tables.doubts import check_described, check_questions, check_words
 from wdspipe.sources.tables.questions import Questions
 from wdspipe.sources.tables.shapes import parser_for
 
@@ -113,8 +113,9 @@ class Table(RowLayout):
             if record.info is not None and len(images) > 1:
                 names = {"images": images} if all(isinstance(image, str) for image in images) else {}
                 record.more_images, record.info = images[1:], {**record.info, **names}
-            if self._shape and "\n" in (record.caption or "") and _ROW_IN_A_CELL.search(record.caption or ""):
-                record.notes = {**record.notes, "quoted captions with a line that looks like a row": 1}
+            if self._shape and not self.options.caption_column and _ROW_IN_A_CELL.search(record.caption or ""):
+                remedy = "mend a stray quote, or if the caption is right name its column with --caption-column"
+                raise BadSample("row within a caption", f"its quotes hold a line that looks like a row: {remedy}")
             yield record
 
     def parse_boxes(self, rows: Sequence[TableRow], *, joined: bool) -> Iterator[Record]:
@@ -203,8 +204,7 @@ class Table(RowLayout):
         if others and not (described or self.options.transform):
             check_described(columns, rows, others, is_strict=self.needs_images)
         self.account.read_fields |= columns.read_fields() | read | {str(self._split_column)}
-        for doubt in doubts(columns, rows, self.options):
-            self.account.assume(doubt)
+        check_words(columns, rows, self.options)
         if not described and others:
             self.account.assume(f"No column is read as captions, boxes or classes: {columns.listed()}.")
         if columns.labels and not columns.has_classes and not columns.boxes:
