@@ -14,8 +14,9 @@ InterpolationMode = enum.Enum("InterpolationMode", "NEAREST NEAREST_EXACT BILINE
 
 def resize(pixels, size, interpolation=None, antialias=True):
     mode = "bilinear" if interpolation is InterpolationMode.BILINEAR else "bicubic"
-    planes = torch.nn.functional.interpolate(pixels.flatten(0, -3)[None].float(), size, mode=mode, antialias=antialias)
-    return planes.clamp(0, 255).round().to(pixels.dtype).reshape(*pixels.shape[:-2], *size)
+    planes = pixels.reshape(-1, *pixels.shape[-3:])
+    planes = torch.nn.functional.interpolate(planes, size, mode=mode, antialias=antialias)
+    return planes.reshape(*pixels.shape[:-2], *size)
 
 
 def normalize(pixels, mean, std, inplace=False):
@@ -29,7 +30,7 @@ def grayscale_to_rgb(pixels):
 
 def pad(pixels, padding, fill=0):
     left, top, right, bottom = padding
-    return torch.nn.functional.pad(pixels, (left, right, top, bottom), value=fill)
+    return torch.nn.functional.pad(pixels, (left, right, top, bottom), value=np.mean(fill))
 
 
 def crop(pixels, top, left, height, width):
