@@ -1,10 +1,10 @@
-"""`--captions list`: the records of one image as one, which has all their captions."""
+"""`--captions`: of the records of one image, only the first, or one that has all their captions."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from wdspipe.convert.samples import check_caption
 from wdspipe.convert.settings import Settings
@@ -15,6 +15,26 @@ from wdspipe.samples.caption_lists import entry_of
 from wdspipe.samples.sample import Sample
 from wdspipe.sources.base import Record
 from wdspipe.sources.gathering import gathered
+
+
+class FirstCaptions:
+    """Tells whether a record is its image's first: by its name, in shards by its bytes, and otherwise by its row."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._previous: object = None
+
+    def __call__(self, record: Record) -> bool:
+        if record.image is None and not record.videos:
+            return True
+        if isinstance(record.image, bytes) and record.key is None:
+            is_first, self._previous = record.image is not self._previous, record.image
+            return is_first
+        image = record.image if isinstance(record.image, bytes) else ascii(record.image).encode()
+        identity = xxh3_64_intdigest(image + clips_of(record))
+        is_first = identity not in self._seen
+        self._seen.add(identity)
+        return is_first
 
 
 def with_caption_lists(items: Iterable[SourceItem], settings: Settings) -> Iterator[SourceItem]:

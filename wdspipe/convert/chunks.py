@@ -14,14 +14,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from wdspipe.convert.caption_lists import FirstCaptions
 from wdspipe.convert.images import File
 from wdspipe.convert.samples import may_be_in_old_form
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.staging import Files, SourceItem, Stage, find_files
 from wdspipe.convert.transforming import code_digest
-from wdspipe.convert.videos import clips_of, video_bytes
+from wdspipe.convert.videos import video_bytes
 from wdspipe.errors import Skip, UsageError
 from wdspipe.shards.tar.writer import stored_key
 from wdspipe.shards.writing.jobs import VERSION, SourceChanged
@@ -93,7 +94,7 @@ def cut_chunks(items: Iterable[SourceItem]) -> Iterator[list[SourceItem]]:
 def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: int = 0) -> Iterator[SourceItem]:
     """Give keys, and apply `--captions first`."""
     number = first_key
-    is_first = _FirstCaptions()
+    is_first = FirstCaptions()
     for record in records:
         if isinstance(record, Rejected):
             yield record
@@ -108,26 +109,6 @@ def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: i
         item = with_videos_lifted(own, settings.image_column)
         is_later = settings.captions == "first" and isinstance(item, Record) and not is_first(item)
         yield Skip("not an image's first caption") if is_later else item
-
-
-class _FirstCaptions:
-    """Tells whether a record is its image's first: by its name, in shards by its bytes, and otherwise by its row."""
-
-    def __init__(self) -> None:
-        self._seen: set[int] = set()
-        self._previous: object = None
-
-    def __call__(self, record: Record) -> bool:
-        if record.image is None and not record.videos:
-            return True
-        if isinstance(record.image, bytes) and record.key is None:
-            is_first, self._previous = record.image is not self._previous, record.image
-            return is_first
-        image = record.image if isinstance(record.image, bytes) else ascii(record.image).encode()
-        identity = xxh3_64_intdigest(image + clips_of(record))
-        is_first = identity not in self._seen
-        self._seen.add(identity)
-        return is_first
 
 
 def is_only_copied(chunk: Chunk) -> bool:

@@ -30,6 +30,7 @@ from wdspipe.storage import urls
 OnProgress: TypeAlias = Callable[[str, int, int | None], None]
 
 _EXAMPLES = 5
+_NAMED_FILES = 3
 _CHECKED_RECORDS = 100
 
 
@@ -141,9 +142,8 @@ class Reading:
     def conclude(self) -> None:
         """Complete the report with what the source left out and assumed. One with no sample is an error."""
         report, account = self.report, self._account
-        if self.read_all:
-            unused = account.unused()
-            report.unused, report.unused_examples = unused.counts, unused.examples
+        for suffix, names in account.unused().items() if self.read_all else ():
+            report.unused[suffix], report.unused_examples[suffix] = len(names), names[:_NAMED_FILES]
         report.assumed, report.left_out = list(account.assumed), +Counter(account.left_out)
         report.unread = [] if self.settings.transform else account.unread()
         del report.first_samples[report.samples :]

@@ -129,7 +129,8 @@ class Stage:
     def _stage(self, record: Record) -> list[Any]:
         settings, key, notes = self._settings, str(record.key), defaultdict(int, record.notes)
         if record.members:
-            record = replace(record, members=encoded(record.members)) if _has_values(record) else record
+            if set(map(type, record.members.values())) != {bytes}:
+                record = replace(record, members=encoded(record.members))
             if settings.ignore_fields:
                 record = with_turns_opened(record, None if record.image is None else self._data(record.image))
             if may_be_in_old_form(record):
@@ -138,8 +139,7 @@ class Stage:
         if self._videos.has_videos(record):
             record, videos = self._videos.stored(record)
         if self._transform:
-            named = [image for image in (record.image, *record.more_images) if image is not None]
-            unchanged = [prepare_image(self._data(one), UNCHANGED, file=self._file(one)) for one in named]
+            unchanged = [prepare_image(self._data(one), UNCHANGED, file=self._file(one)) for one in record.images]
             record = self._transform(record, unchanged, notes)
         if settings.min_caption or settings.max_caption:
             check_caption(record, settings)
@@ -197,9 +197,9 @@ class Stage:
         if not record.more_images:
             return [] if record.image is None else [self._image(record.image, record.suffix)]
         images: list[PreparedImage] = []
-        for image in (record.image, *record.more_images):
+        for image in record.images:
             try:
-                images += [] if image is None else [self._image(image, None)]
+                images.append(self._image(image, None))
             except BadSample as error:
                 name = f"image {len(images) + 1}" if isinstance(image, bytes) else str(image)
                 raise BadSample(error.reason, ": ".join(filter(None, (name, error.detail)))) from None
@@ -225,10 +225,6 @@ class Stage:
     def _data(self, image: bytes | str | Path) -> bytes:
         file = self._file(image)
         return read_file(file.path, self._most_bytes) if file else cast(bytes, image)
-
-
-def _has_values(record: Record) -> bool:
-    return not all(isinstance(value, bytes) for value in record.members.values())
 
 
 def _size_in_shard(key: str, sample: dict[str, bytes]) -> int:

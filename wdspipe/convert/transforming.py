@@ -39,8 +39,7 @@ class RecordTransform:
             raise sample.problems[0]
 
         # An image that the function left alone is still its file, and need not be staged.
-        given = [image for image in (record.image, *record.more_images) if image is not None]
-        sources = {image.data: source for image, source in zip(images, given, strict=True)}
+        sources = {image.data: source for image, source in zip(images, record.images, strict=True)}
         roles = member_roles(tuple(sample))
         files = {name: data for name, data in sample.image_files if name and name in roles.own + roles.numbered}
         found: list[bytes | str | Path] = [sources.get(data, data) for data in files.values()]

@@ -2,10 +2,9 @@
 
 import os
 from array import array
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +15,8 @@ from wdspipe.sources.base import Source
 from wdspipe.sources.image_paths import UNREADABLE_IMAGES
 from wdspipe.storage.urls import without_signatures
 
-_NAMED = 3
 _MOST_FIELDS = 1000
 _ALWAYS_READ = frozenset({"image", "images", "split"})
-
-
-@dataclass
-class Unused:
-    """Files that no sample used: how many have each suffix, and the first few names for each."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Account:
@@ -77,12 +67,12 @@ class Account:
         self._used.extend(other._used)
         self._parents |= other._parents
 
-    def unused(self) -> Unused:
-        """Call this once every record has been read, and its image given to `use`."""
+    def unused(self) -> dict[str, list[str]]:
+        """The names of the files that no sample used, by suffix. Every record must have been read by now."""
         image_folders = sorted(set(self._parents.values()))
         self.use(self._source.files())
         used = np.sort(np.frombuffer(self._used, np.int64))
-        unused, seen = Unused(), set()
+        unused, seen = defaultdict(list), set()
         for real, prefix, names in self._listings(image_folders):
             if real in seen or not names:
                 continue
@@ -91,9 +81,7 @@ class Account:
             is_used = np.searchsorted(used, hashes, "right") > np.searchsorted(used, hashes, "left")
             for number in np.flatnonzero(~is_used):
                 suffix = os.path.splitext(names[number])[1].lower() or "no suffix"
-                unused.counts[suffix] += 1
-                if unused.counts[suffix] <= _NAMED:
-                    unused.examples.setdefault(suffix, []).append(prefix + names[number])
+                unused[suffix].append(prefix + names[number])
         return unused
 
     def _listings(self, image_folders: list[str]) -> Iterator[tuple[str, str, list[str]]]:

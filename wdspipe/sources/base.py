@@ -80,10 +80,13 @@ class Record:
     where: str = ""
     notes: Mapping[str, int] = field(default_factory=dict)
 
+    @property
+    def images(self) -> list[bytes | str | Path]:
+        return [image for image in (self.image, *self.more_images) if image is not None]
+
     def files(self) -> list[bytes | str | Path]:
         """Its images, videos and frames."""
-        images = [image for image in (self.image, *self.more_images) if image is not None]
-        return [*images, *(file for video in self.videos for file in video.files)] if self.videos else images
+        return [*self.images, *(file for video in self.videos for file in video.files)] if self.videos else self.images
 
 
 @dataclass(frozen=True)

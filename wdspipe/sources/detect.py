@@ -16,15 +16,13 @@ from wdspipe.shards.members import is_video_name
 from wdspipe.sources.annotated.coco import Coco
 from wdspipe.sources.annotated.createml import CreateMl
 from wdspipe.sources.annotated.cvat import Cvat
-from wdspipe.sources.annotated.dota import Dota
 from wdspipe.sources.annotated.flickr import FlickrEntities
-from wdspipe.sources.annotated.kitti import Kitti
 from wdspipe.sources.annotated.label_studio import LabelStudio
 from wdspipe.sources.annotated.labelme import LabelMe
 from wdspipe.sources.annotated.mdetr import Mdetr
+from wdspipe.sources.annotated.object_lines import Dota, Kitti
 from wdspipe.sources.annotated.odvg import Odvg
-from wdspipe.sources.annotated.refcoco import RefCoco
-from wdspipe.sources.annotated.refcocos import RefCocos
+from wdspipe.sources.annotated.refcoco import RefCoco, RefCocos
 from wdspipe.sources.annotated.via import Via
 from wdspipe.sources.annotated.visual_genome import VisualGenome
 from wdspipe.sources.annotated.voc import Voc

@@ -38,7 +38,8 @@ def with_objects(
         check_fields("objects", objects, _OF_OBJECTS, ignored)
         phrases = [turn_text(phrase) for phrase in items_in(objects.get("ref") or [])]
         return _with_boxes(turns, phrases, *_marks(objects, images))
-    if any(isinstance(part, str) and _UNFILLED.search(part) for turn in turns for part in turn.parts):
+    marked = [part for turn in turns for part in turn.parts if isinstance(part, str) and "<" in part]
+    if any(map(_UNFILLED.search, marked)):
         raise BadSample(
             "bad conversation", f"it has {REFERENCE} or {BOX_PLACEHOLDER}, and no ref or bbox in objects to fill it"
         )

@@ -9,7 +9,7 @@ from typing import Any
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.shards.class_folders import SPLIT_NAME
 from wdspipe.sources.annotated.voc import corners_of, size_in_xml
-from wdspipe.sources.base import Options, Record, Rejected, content_digest, digest_of, folders_named
+from wdspipe.sources.base import Options, Record, Rejected, folders_named
 from wdspipe.sources.layout import CONTAINER, Layout, parsed
 from wdspipe.sources.parsing.text_files import read_annotation_text, read_text, suffix_of
 from wdspipe.sources.parsing.xml_files import read_xml
@@ -43,9 +43,6 @@ class FlickrEntities(Layout):
         annotations = [path for photo, path in self._annotations.items() if photo in self._sentences]
         return [*self._sentences.values(), *annotations]
 
-    def fingerprint(self) -> str:
-        return digest_of(map(content_digest, [*self._sentences.values(), *self._annotations.values()]))
-
     def count(self) -> int:
         return 5 * len(self._sentences)
 
@@ -68,8 +65,7 @@ class FlickrEntities(Layout):
             return {photo: path for photo, path in sentences.items() if photo not in self._listed}
         lists = {path.stem: path for path in self.path.glob("*.txt")}
         if not (splits := splits_meant(self.options.split, lists)):
-            listed = self.path / f"{self.options.split}.txt"
-            raise UsageError(f"{listed} does not exist: --split names a file of photo ids beside Sentences")
+            raise UsageError(f"{self.path / self.options.split}.txt does not exist: --split names a file of photo ids")
         wanted = set()
         for listed in (lists[split] for split in splits):
             wanted |= (ids := set(read_text(listed).split()))

@@ -13,8 +13,15 @@ from typing import ClassVar
 
 from wdspipe.errors import BadSample, DataError, StorageError, UsageError
 from wdspipe.shards.class_folders import class_level
-from wdspipe.sources.annotated.paired_files import Image, ImageAndFile, ImageIndex, Listing, images_beside, listing_of
-from wdspipe.sources.annotated.paired_splits import PairedSplits
+from wdspipe.sources.annotated.paired_files import (
+    Image,
+    ImageAndFile,
+    ImageIndex,
+    Listing,
+    PairedSplits,
+    images_beside,
+    listing_of,
+)
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.image_paths import folded_name, stem_of
 from wdspipe.sources.layout import BESIDE_IMAGES, Layout, head_of, is_numbers, parsed
@@ -152,9 +159,7 @@ class PerImage(Layout):
 
     @cached_property
     def splits(self) -> PairedSplits:
-        splits = PairedSplits(self.pairs, self.root, self.options.encoding, self.account)
-        splits.add_lists(self.split_lists())
-        return splits
+        return PairedSplits(self.pairs, self.split_lists(), self, self.root)
 
     @cached_property
     def _chosen(self) -> list[ImageAndFile]:

@@ -1,4 +1,4 @@
-"""RefCOCO: `refs(NAME).p`, a pickle of referring expressions, beside COCO's `instances.json`."""
+"""RefCOCO: `refs(NAME).p`, a pickle of referring expressions, beside COCO's `instances.json`. And RefCOCOS."""
 
 import os
 import re
@@ -11,8 +11,9 @@ from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.sources.annotated.coco import CocoFile, coco_folders, file_name
 from wdspipe.sources.base import Options, Record, Rejected
-from wdspipe.sources.layout import CONTAINER, RowLayout, by_id, id_of, required_caption, stated_size, without
-from wdspipe.sources.parsing.json_files import TableRow, TableRows
+from wdspipe.sources.layout import CONTAINER, RowLayout, by_id, id_of, required_caption, stated_size, text_of, without
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row
+from wdspipe.sources.phrases import as_rows
 
 _REFS = re.compile(r"refs\(.*\)\.p(kl|ickle)?", re.IGNORECASE)
 
@@ -94,3 +95,29 @@ def _as_utf8(text: str) -> str:
     with suppress(UnicodeError):
         return text.encode("latin-1").decode()
     return text
+
+
+class RefCocos(RowLayout):
+    """Expressions as `normal_caption`, with their box, if they have a target, as `solution`."""
+
+    name = "refcocos"
+    read_fields = "normal_caption solution width height"
+    reads = RowLayout.reads | {"box_format"}
+
+    @classmethod
+    def detect(cls, path: Path, options: Options) -> bool:
+        chosen = options.caption_column or options.box_column
+        return not chosen and first_row(path, options.encoding).keys() >= {"image", "normal_caption", "solution"}
+
+    def image_folders(self) -> list[Path]:
+        return coco_folders(self.path)
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        yield Record(
+            image=text_of(row["image"]),
+            caption=required_caption(row["normal_caption"]),
+            boxes=as_rows(row.get("solution"), "box"),
+            box_format="xyxy",
+            size=stated_size(row),
+            info=without(row, "image", "normal_caption"),
+        )

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from wdspipe.errors import BadSample
@@ -76,6 +77,17 @@ def number_in(cell: str) -> int | float | None:
     if not (cell := cell.strip())[-1:].isdecimal():
         return None
     return int(cell) if cell.removeprefix("-").isdecimal() else float(cell.replace(",", "."))
+
+
+def cell_of(row: Mapping[str, Any], name: str) -> Any:
+    """A column's value, or as in `objects.bbox` a field of its object, or of each of its objects."""
+    if (value := row.get(name)) is None and "." in name:
+        outer, _, inner = name.partition(".")
+        if isinstance(holder := row.get(outer), list):
+            value = [item.get(inner) for item in holder]
+        elif isinstance(holder, dict):
+            value = holder.get(inner)
+    return value.tolist() if value is not None and hasattr(value, "tolist") else value
 
 
 def spans_in(cell: Any) -> list[Any]:

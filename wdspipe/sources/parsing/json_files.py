@@ -9,9 +9,10 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import Any, Literal, TextIO, TypeAlias
 
 from wdspipe import limits
 from wdspipe.errors import BadSample, DataError
@@ -53,9 +54,9 @@ def read_json(path: str | Path, encoding: str | None) -> Any:
 
 def json_rows(path: Path, encoding: str | None = None) -> TableRows:
     """The objects of a file: its lines, its array, or the array that its one object wraps."""
-    if _is_lines(path, encoding):
+    if (form := _form_of(path, encoding)) == "lines":
         yield from _lines(path, encoding)
-    elif _wraps_rows(path, encoding):
+    elif form == "wrapper":
         yield from _wrapped(path, encoding)
     else:
         with open_text(path, encoding) as file:
@@ -105,20 +106,21 @@ def first_row(path: Path, encoding: str | None = None) -> TableRow:
 
 
 def is_one_object(path: Path, encoding: str | None = None) -> bool:
-    return path.is_file() and is_json(path, encoding) and not _is_lines(path, encoding) and _wraps_rows(path, encoding)
+    return path.is_file() and is_json(path, encoding) and _form_of(path, encoding) == "wrapper"
 
 
-def _is_lines(path: Path, encoding: str | None) -> bool:
-    """Whether each line is a value, so that a faulty one costs only itself. Any other file is a document."""
+def _form_of(path: Path, encoding: str | None) -> Literal["lines", "wrapper", "document"]:
+    """Where each line is a value, a faulty one costs only itself."""
     head = read_head(path, encoding, _HEAD_CHARACTERS)
-    if "\n" in head and _SECOND_VALUE.match(head):
-        return True
-    return suffix_of(path) in _LINES and not (_OPENS_DOCUMENT.match(head) and not _LINE_OF_TURNS.match(head))
+    is_named_lines = suffix_of(path) in _LINES and not (_OPENS_DOCUMENT.match(head) and not _LINE_OF_TURNS.match(head))
+    if is_named_lines or ("\n" in head and _SECOND_VALUE.match(head)):
+        return "lines"
+    return "wrapper" if _wraps_rows(head.strip()) else "document"
 
 
-def _wraps_rows(path: Path, encoding: str | None) -> bool:
+@lru_cache(maxsize=1)  # Each layout that is tried asks again.
+def _wraps_rows(head: str) -> bool:
     """Whether a document is one object that has its rows in an array, and is not a row itself."""
-    head = read_head(path, encoding, _HEAD_CHARACTERS).strip()
     if not head.startswith("{"):
         return False
     try:
@@ -253,7 +255,7 @@ class _Stream:
         held = len(self._text) - self._at
         if held > limits.MEMBER_BYTES.value:
             raise self._invalid(f"one value is past {limits.MEMBER_BYTES}", self._at)
-        more = self._file.read(max(held, _HEAD_CHARACTERS))
+        more = self._file.read(max(held, 2 * _CHARACTERS_AT_ONCE))
         if more:
             self._lines_before += self._text.count("\n", 0, self._at)
             self._text, self._at, self._singly_until = self._text[self._at :] + more, 0, 0

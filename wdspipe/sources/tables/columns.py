@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.samples.dialects.images import image_or_name
 from wdspipe.shards.tables import roles
@@ -16,7 +14,7 @@ from wdspipe.sources.box_fields import check_box, turns_in
 from wdspipe.sources.box_formats import BOX_FORMATS
 from wdspipe.sources.image_paths import folded_name
 from wdspipe.sources.layout import id_of, stated_size, text_of
-from wdspipe.sources.parsing.cells import BOX_NAMES, boxes_in, spans_in
+from wdspipe.sources.parsing.cells import BOX_NAMES, boxes_in, cell_of, spans_in
 from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.phrases import list_names
 
@@ -125,7 +123,23 @@ class Columns:
             record = Record(image=image, caption=caption, info=info, label=label)
             yield self._with_boxes(record, [row]) if self.boxes else record
 
-    def has_one_box(self, row: TableRow) -> bool:
+    def has_row_for_each_box(self, leading: Sequence[TableRow]) -> bool:
+        """If so, the rows of one image belong together wherever they stand."""
+        if self.captions or not (self.boxes and self.images and any(map(self._has_one_box, leading))):
+            return False
+        # Gathering rows copies them, which with the images inside is only worth it where some are seen to repeat.
+        images = list(map(self.image_key, leading))
+        return not any(isinstance(image, bytes) for image in images) or len(set(images)) < len(images)
+
+    def image_key(self, row: TableRow) -> bytes | str | None:
+        """What the rows of one image share. None for a row without any."""
+        try:
+            image = self.image_in(row)[0][0]
+        except BadSample:
+            return None
+        return image if isinstance(image, bytes) else ascii(image.replace("\\", "/"))
+
+    def _has_one_box(self, row: TableRow) -> bool:
         """Whether the row gives a single box, and not a list of them."""
         box = listed(_first(row, self.boxes)[1])
         is_flat = isinstance(box, list | tuple) and not any(isinstance(item, list | tuple | dict) for item in box)
@@ -329,15 +343,7 @@ def _holders_of_corners(names: Sequence[str]) -> list[str]:
 def _first(row: TableRow, columns: Sequence[str]) -> tuple[str | None, Any]:
     """The first of these columns that is not empty in this row, and its value."""
     for column in columns:
-        value = row.get(column)
-        if value is None and "." in column:
-            outer, _, inner = column.partition(".")
-            holder = row.get(outer)
-            if isinstance(holder, list):
-                value = [item[inner] for item in holder]
-            elif isinstance(holder, dict):
-                value = holder.get(inner)
-        value = value.tolist() if isinstance(value, np.ndarray) else value
+        value = cell_of(row, column)
         if value is not None and value != [] and value == value and not (isinstance(value, str) and not value.strip()):
             return column, value
     return None, None

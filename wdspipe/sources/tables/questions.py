@@ -12,6 +12,7 @@ from wdspipe.samples.dialects.rows import exchanges
 from wdspipe.samples.turns import ACCEPTED
 from wdspipe.shards.tables.roles import CHOICES, folded, items_in, listed, match
 from wdspipe.sources.layout import Layout, text_of
+from wdspipe.sources.parsing.cells import cell_of
 from wdspipe.sources.parsing.json_files import TableRow
 
 _LETTERED = re.compile(r"\(?([A-Z])[.):]\s+(.*)", re.DOTALL)
@@ -47,7 +48,9 @@ class Questions:
 
         # Choices that the question leaves out still say what an answer's number means.
         lists = [
-            name for name in names if name != self._questions and any(_choices_in(_cell(row, name)) for row in leading)
+            name
+            for name in names
+            if name != self._questions and any(_choices_in(cell_of(row, name)) for row in leading)
         ]
         named = [name for name in lists if CHOICES.fullmatch(folded(name))]
         shown = [name for name in (*named, *lists) if name in self._asked]
@@ -59,9 +62,9 @@ class Questions:
 
     def stated(self, row: TableRow) -> TableRow:
         """The row with its turns as `messages`. The commonest answer is learned, and all are kept as accepted."""
-        if self._questions and isinstance(questions := _cell(row, self._questions), list):
+        if self._questions and isinstance(questions := cell_of(row, self._questions), list):
             each = [self._question(row | {self._questions: question}) for question in questions]
-            answers = items_in(listed(_cell(row, self._answer)))
+            answers = items_in(listed(cell_of(row, self._answer)))
             return row | {"messages": exchanges(each, [self._commonest(_answers_in(one)) for one in answers])}
         answers = self._answers(row)
         learned = self._commonest(answers)
@@ -75,7 +78,7 @@ class Questions:
     def _question(self, row: TableRow) -> str:
         """An empty cell takes its line along, as for the `D. {D}` of a question with three choices."""
         words_asked = [name for name in self._asked if name != self._choices]
-        if words_asked and not any(is_filled(_cell(row, name)) for name in words_asked):
+        if words_asked and not any(is_filled(cell_of(row, name)) for name in words_asked):
             raise BadSample("no question", f"its {words_asked[-1]} is empty")
         lines: list[list[str]] = [[]]
         cells: list[list[bool]] = [[]]
@@ -86,7 +89,7 @@ class Questions:
                     cells.append([])
                 lines[-1].append(words)
             if name:
-                cells[-1].append(is_filled(cell := _cell(row, name)))
+                cells[-1].append(is_filled(cell := cell_of(row, name)))
                 if choices := _choices_in(cell):
                     before = "".join(lines[-1]).rstrip()
                     lines[-1] = [before and before + "\n", "\n".join(map(_lettered, choices.items()))]
@@ -96,10 +99,10 @@ class Questions:
         return "\n".join(kept).strip()
 
     def _answers(self, row: TableRow) -> list[str]:
-        cell = _cell(row, self._answer)
+        cell = cell_of(row, self._answer)
         if self._first_number is None or not is_filled(cell):
             return _answers_in(cell)
-        choices = list(_choices_in(_cell(row, str(self._choices))).items())
+        choices = list(_choices_in(cell_of(row, str(self._choices))).items())
         if not choices:  # An open question among the others.
             return _answers_in(cell)
         if (number := _number(cell)) is None or number - self._first_number not in range(len(choices)):
@@ -111,22 +114,12 @@ class Questions:
         """The first choice's number, if the answers are numbers of choices. Some are a choice's own text instead."""
         fitting: Counter[int | None] = Counter({None: 0, 0: 0, 1: 0})  # The first of equals wins.
         for row in leading if self._choices else ():
-            answer, cell = _cell(row, self._answer), _cell(row, str(self._choices))
+            answer, cell = cell_of(row, self._answer), cell_of(row, str(self._choices))
             if choices := _choices_in(cell):
                 number = _number(answer)
                 fitting[None] += number is None or answer in (listed(cell) if number == answer else choices.values())
                 fitting.update(first for first in (0, 1) if number is not None and 0 <= number - first < len(choices))
         return fitting.most_common(1)[0][0]
-
-
-def _cell(row: TableRow, name: str) -> Any:
-    """A column's value, or as in `answers.text` a field of its objects."""
-    outer, _, inner = name.partition(".")
-    value = row[name] if name in row else row.get(outer)
-    if name not in row and isinstance(value, list):
-        return [item.get(inner) for item in value]
-    value = value.get(inner) if name not in row and isinstance(value, dict) else value
-    return value.tolist() if value is not None and hasattr(value, "tolist") else value
 
 
 def _choices_in(cell: Any) -> dict[str, str]:

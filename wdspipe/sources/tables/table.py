@@ -16,6 +16,7 @@ from wdspipe.shards.members import is_video_name
 from wdspipe.shards.tables import roles
 from wdspipe.shards.tables.roles import ColumnRoles, Schema, match
 from wdspipe.sources.base import SPLITS, Options, Record, Rejected
+from wdspipe.sources.gathering import gathered
 from wdspipe.sources.image_paths import is_url
 from wdspipe.sources.layout import COLUMN_OPTIONS, TABLE, RowLayout, parsed, parsed_rows, without
 from wdspipe.sources.layouts.conversations import conversation_record
@@ -24,7 +25,6 @@ from wdspipe.sources.parsing.delimited import MainColumn, Shape
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows
 from wdspipe.sources.parsing.tables import TextTable, read_table
 from wdspipe.sources.splits import rows_in_splits, split_column, splits_of
-from wdspipe.sources.tables.box_rows import has_row_for_each_box, rows_by_image
 from wdspipe.sources.tables.columns import Columns, names_in
 from wdspipe.sources.tables.doubts import check_described, check_questions, check_words
 from wdspipe.sources.tables.questions import Questions
@@ -90,7 +90,7 @@ class Table(RowLayout):
             if alike := columns.use_classes(self.class_words()):
                 self.account.assume(f"These are classes of their own, though spelled alike: {alike[:6]}.")
             rows = self._typed(rows) if self._shape else rows
-            if has_row_for_each_box(columns, self.outline.leading):
+            if columns.has_row_for_each_box(self.outline.leading):
                 yield from self._joined(rows)
                 return
         yield from parsed_rows(rows, self.parse)
@@ -271,7 +271,8 @@ class Table(RowLayout):
         return rows_in_splits(rows, column, asked, self.path.name, self.account)
 
     def _joined(self, rows: TableRows) -> Iterator[Record | Rejected]:
-        for group, joined in rows_by_image(self.columns, rows):
+        key_of = self.columns.image_key
+        for group, joined in gathered(rows, lambda row: None if isinstance(row, Rejected) else key_of(row[1])):
             if isinstance(group[0], Rejected):
                 yield group[0]
             else:
