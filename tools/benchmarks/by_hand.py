@@ -9,7 +9,7 @@ import pickle
 import sys
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,26 @@ def resize(source: str, out: str) -> None:
         return path.stem, {path.suffix[1:]: buffer.getvalue(), "txt": path.with_suffix(".txt").read_bytes()}
 
     write_tar(out, map(resized, sorted(Path(source).glob("*g"))))
+
+
+def from_clips(source: str, out: str, read: Callable[[Path], bytes] = Path.read_bytes) -> None:
+    paths = sorted(Path(source).glob("*.mp4"))
+    write_tar(out, ((path.stem, {"mp4": read(path), "txt": path.with_suffix(".txt").read_bytes()}) for path in paths))
+
+
+def thin_clips(source: str, out: str) -> None:
+    import av
+
+    def thinned(path: Path) -> bytes:
+        with av.open(path) as clip, av.open(buffer := io.BytesIO(), "w", "mp4") as thin:
+            stream = thin.add_stream("libx264", 2, {"preset": "veryfast"}, width=448, height=252)
+            for frame in islice(clip.decode(video=0), 0, None, 15):
+                frame.pts = None
+                thin.mux(stream.encode(frame))
+            thin.mux(stream.encode())
+        return buffer.getvalue()
+
+    from_clips(source, out, thinned)
 
 
 def from_llava(source: str, out: str) -> None:

@@ -10,6 +10,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -90,6 +91,21 @@ def pages(folder: Path, photos: Photos, count: int) -> None:
         page.save(folder / "raw" / f"{number}.png", compress_level=3)
         (folder / "raw" / f"{number}.txt").write_text(lines[0])
     convert(folder / "raw", folder / "shards", shard_samples=count // 2 + count % 2)
+
+
+@_small(2)
+def clips(folder: Path, photos: Photos, count: int) -> None:
+    """Four seconds of H.264 at 360p, which pan over a photograph."""
+    for number, photo in enumerate(photos[:count]):
+        picture = np.asarray(Image.open(io.BytesIO(photo["jpg"])).convert("RGB").resize((880, 480)))
+        with av.open(folder / "raw" / f"{number}.mp4", "w") as container:
+            stream = container.add_stream("libx264", 30, {"preset": "veryfast"}, width=640, height=360)
+            for step in range(120):
+                frame = picture[step : step + 360, 2 * step : 2 * step + 640].copy()
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+            container.mux(stream.encode())
+        (folder / "raw" / f"{number}.txt").write_text(photo["txt"])
+    convert(folder / "raw", folder / "shards", shard_samples=count // 2)
 
 
 @_small(40)

@@ -15,6 +15,7 @@ import torch
 import transformers as hf
 import webdataset as wds
 from PIL import Image
+from transformers.video_utils import read_video_pyav
 
 import wdspipe
 from tools.benchmarks import by_hand
@@ -124,6 +125,20 @@ def processed(samples: list[Any]) -> Any:
     return call_qwen(processor(), images, list(map(_turns, samples)))
 
 
+def filmed(samples: list[Any]) -> Any:
+    """Two frames a second by transformers' reader, and what Qwen's video processor, which needs torchvision, does."""
+
+    def frames(sample: Any) -> torch.Tensor:
+        taken, _ = read_video_pyav(
+            io.BytesIO(sample["mp4"]), lambda metadata: np.arange(0, metadata.total_num_frames, 15)
+        )
+        planes = torch.from_numpy(taken).permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(planes, (364, 644), mode="bicubic", antialias=True)
+        return resized.float().sub_(127).div_(64)
+
+    return torch.cat(list(map(frames, samples))), tokens(samples)
+
+
 def _turns(sample: Any) -> list[Any]:
     if "txt" not in sample:
         return json.loads(sample["json"])["messages"]
@@ -163,10 +178,41 @@ def first_rows(source: str, out: str) -> None:
         print(made.decode(inputs["input_ids"][0]))
 
 
+def train(source: str, out: str) -> None:
+    """One epoch. A row holds about two samples, so a step has about as many as its rival's."""
+    made, model = _small_model(source)
+    loader = wdspipe.Loader(
+        source, wdspipe.ModelInputs(made, 160, model=model), batch_size=BATCH // 2, num_workers=WORKERS
+    )
+    wdspipe.Trainer(model, _arguments(out), train_dataset=loader).train()
+
+
+def train_plainly(source: str, out: str) -> None:
+    made, model = _small_model(source)
+
+    def collate(samples: list[Any]) -> Any:
+        images = [[by_hand.opened(sample).convert("RGB")] for sample in samples]
+        batch = made(images, made.apply_chat_template(list(map(_turns, samples))), padding=True, return_tensors="pt")
+        is_hidden = (batch["attention_mask"] == 0) | (batch["input_ids"] == made.image_token_id)
+        return {**batch, "labels": batch["input_ids"].masked_fill(is_hidden, -100)}
+
+    loading = {"per_device_train_batch_size": BATCH, "dataloader_num_workers": WORKERS, "remove_unused_columns": False}
+    hf.Trainer(model, _arguments(out, **loading), collate, [members for _, members in by_hand.samples(source)]).train()
+
+
+def _arguments(out: str, **options: Any) -> Any:
+    quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True, "save_strategy": "no"}
+    return hf.TrainingArguments(out, num_train_epochs=1, **quiet, **options)
+
+
+def _small_model(source: str) -> tuple[Any, Any]:
+    folder = Path(source).with_name("model")
+    return hf.AutoProcessor.from_pretrained(folder), hf.AutoModelForImageTextToText.from_pretrained(folder)
+
+
 @torch.no_grad()
 def generate(source: str, out: str) -> None:
-    folder = Path(source).with_name("model")
-    made, model = hf.AutoProcessor.from_pretrained(folder), hf.AutoModelForImageTextToText.from_pretrained(folder)
+    made, model = _small_model(source)
     for samples in streamed(source).batched(BATCH, collation_fn=list):
         images = [[by_hand.opened(sample).convert("RGB")] for sample in samples]
         texts = made.apply_chat_template([_turns(sample)[:1] for sample in samples])

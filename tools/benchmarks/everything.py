@@ -3,7 +3,7 @@
 Times are of the CPU, over all of a job's processes. A command and its rival in `by_hand` are timed with Python's start
 and their imports. Jobs in Python, and commands that need torch, are forked from here, so neither side pays for imports.
 Every job begins with an empty cache. The store is a server on this machine, whose time is not counted. Rivals do less:
-they check nothing, and do not pack. `--only` chooses rows. Video, and sets of millions, have benchmarks of their own.
+they check nothing, and do not pack. `--only` chooses rows. Sets of millions have a benchmark of their own.
 """
 
 import compileall
@@ -98,6 +98,9 @@ def _draining(samples: Callable[[str], Any]) -> Job:
 
 _CAPTIONS = loading(lambda: wdspipe.Captions(tokenizer(), LENGTH))
 _MODEL = loading(lambda: wdspipe.ModelInputs(processor(), 4 * LENGTH, model=hf.Qwen2VLConfig()))
+_VIDEOS = loading(
+    lambda: wdspipe.ModelInputs(processor(), LENGTH, model=hf.Qwen2VLConfig(), video=wdspipe.Video(fps=2))
+)
 _WHERE = """--where "contains(caption, 'on ')" """
 
 ROWS = [
@@ -108,6 +111,8 @@ ROWS = [
     cli("convert IN OUT --resize 512", "pages/raw", by_hand.resize),
     cli("convert IN OUT", "conversations/raw/llava.json", by_hand.from_llava),
     cli("convert IN OUT", "crowds/raw/instances.json", by_hand.from_coco),
+    cli("convert IN OUT", "clips/raw", by_hand.from_clips),
+    cli("convert IN OUT --video-fps 2 --resize 252", "clips/raw", by_hand.thin_clips),
     cli("index IN --force", "captions/to-index", by_hand.names),
     cli("info IN", "captions/raw", by_hand.names),
     cli("info IN --stats", "captions/shards", by_hand.sizes),
@@ -165,6 +170,8 @@ ROWS = [
     Row("ModelInputs", "pages/shards", _MODEL, plain(jobs.processed)),
     Row("ModelInputs", "conversations/shards", _MODEL, plain(jobs.processed)),
     Row("ModelInputs", "crowds/shards", _MODEL, plain(jobs.processed)),
+    Row("ModelInputs", "clips/shards", _VIDEOS, plain(jobs.filmed)),
+    Row("Trainer", "modelled/shards", jobs.train, jobs.train_plainly),
     Row("Buckets", "pages/shards", loading(lambda: wdspipe.Buckets(224)), plain(jobs.pixels)),
     Row("Classes", "labelled/parquet", loading(lambda: wdspipe.Classes(224)), plain(jobs.pixels)),
     Row(
@@ -199,9 +206,9 @@ def _prepare() -> None:
     """
     compileall.compile_dir(Path(wdspipe.__file__).parent, quiet=1)
     tokenizer(), flamingo(), processor()
+    hf.logging.disable_progress_bar()
     for name in wdspipe.__all__:
-        if name != "Trainer":
-            getattr(wdspipe, name)
+        getattr(wdspipe, name)
 
 
 def _measure(bench: Bench, row: Row, store: str) -> dict[str, list[float]]:

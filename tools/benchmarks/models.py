@@ -68,7 +68,7 @@ def smolvlm(suffix: str) -> Any:
 
 def qwen(suffix: str) -> Any:
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOLVLM)
-    tokenizer.add_tokens(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|vision_start|>", "<|image_pad|>", "<|video_pad|>", "<|vision_end|>"], special_tokens=True)
     tokenizer.chat_template = tokenizer.chat_template.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
     return tokenizer, getattr(hf, f"Qwen2VLImageProcessor{suffix}")(min_pixels=3136, max_pixels=12845056)
 
