@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from tests.curate.kit import encoded, scene
 from tests.support import picture
 from wdspipe.media import hashing
-from wdspipe.media.hashing import NO_HASH, as_hashes, near_groups, near_partners, perceptual_hash
+from wdspipe.media.hashing import HASH_BYTES, as_hashes, near_groups, near_partners, perceptual_hash
 
 COPIES = {
     "half the size": lambda image: encoded(image.reduce(2)),
@@ -77,7 +77,11 @@ def test_an_image_is_hashed_as_it_is_shown():
 
 
 def test_no_image_is_near_nothing():
-    assert near_groups(as_hashes([NO_HASH, perceptual_hash(scene(0)), NO_HASH])).tolist() == [0, 1, 2]
+    assert near_groups(as_hashes([bytes(HASH_BYTES), perceptual_hash(scene(0)), bytes(HASH_BYTES)])).tolist() == [
+        0,
+        1,
+        2,
+    ]
     assert near_groups(as_hashes([])).tolist() == []
 
 

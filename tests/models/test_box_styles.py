@@ -52,7 +52,7 @@ def test_boxes_can_stand_alone_or_in_a_sentence(name):
     assert [phrase for phrase, _ in style.parse(style.write("", DOG, SIZE), SIZE)] == [""]
     inline = style.write_inline("a dog", DOG * 2, SIZE)
     [found] = style.find(f"Look\n{inline}; it runs.", SIZE)
-    assert (found.start, found.end, found.phrase, len(found.boxes)) == (5, 5 + len(inline), "a dog", 2)
+    assert (found.start, found.end, found.phrase, len(found.marks)) == (5, 5 + len(inline), "a dog", 2)
 
 
 @pytest.mark.parametrize("name", STYLES)

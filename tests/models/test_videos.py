@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import wdspipe
@@ -197,6 +198,16 @@ def test_a_video_that_is_too_long_gives_way_to_its_answer(name):
     batch = kit.batch_of(task, [sample])
     assert answer in parts(name).processor.tokenizer.decode(batch["labels"][batch["labels"] >= 0])
     assert shown(batch)[0][1][-1] > 15
+
+
+def test_exact_frames_are_pillows_and_only_those_count_for_the_limit(monkeypatch):
+    sample = {"__key__": "a", "mp4": clip(6, size=(640, 480)), "txt": "It."}
+    full, task = StoredVideo(sample["mp4"]).frames()[0], task_of("internvl", exact=True)
+    monkeypatch.setenv("WDSPIPE_MAX_LOADED_PIXELS", str(2 * 640 * 480))
+    batch = kit.batch_of(task, [sample])
+    [frames] = batch.videos.frames(batch)
+    expected = [Image.fromarray(one).resize(frames.shape[2:0:-1], Image.Resampling.BICUBIC) for one in full]
+    assert np.array_equal(frames, np.stack(expected))
 
 
 def test_max_patches_bounds_a_video_too():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from wdspipe.errors import BadSample
-from wdspipe.shards.pickles.dump import dump_pickle
+from wdspipe.shards.pickles.dump import _pickled, dump_pickle
 from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.shards.pickles.matrices import match_array, match_tensor
 
@@ -66,6 +66,14 @@ def test_our_pickles_name_only_what_every_numpy_has():
     texts = {argument for opcode, argument, _ in pickletools.genops(data) if "UNICODE" in opcode.name}
     assert texts == {"array", "tensor", "scalar", "numpy", "ndarray", "<f4", "builtins", "bytearray", "int"}
     assert np.array_equal(pickle.loads(data)["tensor"], ARRAYS[0])
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f8", "<i4", "i1"])
+def test_a_small_array_has_the_bytes_that_the_pickler_gives(dtype):
+    for shape in (), (1,), (0, 4), (3, 4), (16, 4), (17, 4), (256, 4), (300, 4):
+        array = np.arange(np.prod(shape)).astype(dtype).reshape(shape)
+        for one in array, array.T:
+            assert dump_pickle(one) == _pickled(one)
 
 
 def test_the_usual_members_take_the_short_way():

@@ -15,7 +15,8 @@ from wdspipe.errors import UsageError
 from wdspipe.ground.noun_phrases import noun_phrases
 from wdspipe.media.boxes import Boxes, to_centred, to_corners
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
-from wdspipe.samples.phrases import MOST_BOXES, Span, suppress_overlaps
+from wdspipe.samples.phrases import MOST_BOXES, suppress_overlaps
+from wdspipe.samples.regions import Span
 
 Grounding: TypeAlias = dict[str, NDArray[Any]]
 

@@ -6,7 +6,7 @@ There is no tagger: a phrase is the words between function words, punctuation an
 import re
 from collections.abc import Iterator
 
-from wdspipe.samples.phrases import Span
+from wdspipe.samples.regions import Span
 
 
 def _words(text: str) -> frozenset[str]:

@@ -21,7 +21,6 @@ Hashes: TypeAlias = NDArray[np.uint64]
 """`[n, 5]`. A row of zeros stands for no image, and is near nothing."""
 
 HASH_BYTES = 40
-NO_HASH = bytes(HASH_BYTES)
 _SIGNS, _TINT, _FILLED = slice(0, 32), slice(32, 36), 36  # Their places among a hash's bytes.
 
 _SIDE, _FREQUENCIES = 64, 16

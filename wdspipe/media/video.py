@@ -84,13 +84,17 @@ class StoredVideo(Medium):
             numbers = numbers[np.linspace(0, len(numbers) - 1, max_frames).round().astype(int)]
         return self.take(numbers, self._sized(size)), self.times[numbers]
 
-    def take(self, numbers: Numbers, size: Size) -> Pixels:
-        """The frames with these numbers, stretched to a width and height."""
-        check_loaded(len(numbers), size)
+    def take(self, numbers: Numbers, size: Size, exactly: Image.Resampling | None = None) -> Pixels:
+        """The frames with these numbers, stretched to a width and height: by FFmpeg, or `exactly` as Pillow does."""
+        if len(numbers) * size[0] * size[1] > limits.LOADED_PIXELS.value:
+            asked = f"{len(numbers):,} frames of {size[0]:,} x {size[1]:,}"
+            raise BadSample("video too large", f"{asked} are past {limits.LOADED_PIXELS}; take fewer or smaller ones")
         distinct, places = np.unique(numbers, return_inverse=True)
         frames = np.empty((len(numbers), size[1], size[0], 3), np.uint8)
-        for place, pixels in enumerate(decode(self.data, self.timeline, self.times[distinct], size)):
-            frames[places == place] = pixels
+        decoded = decode(self.data, self.timeline, self.times[distinct], size if exactly is None else self.size)
+        for place, pixels in enumerate(decoded):
+            scaled = pixels if exactly is None else Image.fromarray(pixels).resize(size, exactly)
+            frames[places == place] = np.asarray(scaled)
         return frames
 
     def render(
@@ -125,9 +129,3 @@ def check_sampling(fps: object, max_frames: object, rate_name: str = "fps") -> N
         raise UsageError(f"{rate_name} must be a number above 0, not {fps!r}")
     if max_frames is not None:
         check_count("max_frames", max_frames)
-
-
-def check_loaded(count: int, size: Size) -> None:
-    if count * size[0] * size[1] > limits.LOADED_PIXELS.value:
-        asked = f"{count:,} frames of {size[0]:,} x {size[1]:,}"
-        raise BadSample("video too large", f"{asked} are past {limits.LOADED_PIXELS}; take fewer or smaller ones")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from wdspipe.errors import BadSample
 from wdspipe.media.boxes import Boxes, to_corners
-from wdspipe.samples.logits import LogitReader
+from wdspipe.samples.logits import LogitReader, Mention
 from wdspipe.samples.regions import Region, Span
 from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.shards.shard import RawSample
@@ -33,16 +33,20 @@ class Annotation:
     logits: NDArray[np.float32] | None = None
     is_region: bool = False
 
+    def mentions(self, caption: str, reader: LogitReader) -> list[Mention]:
+        """Each box's claim on some words. That of a box without a phrase is empty."""
+        if self.logits is not None:
+            return reader.mentions(caption, self.logits)
+        if self.spans is not None:
+            return [Mention(row, start, end) for row, (start, end) in enumerate(self.spans.tolist())]
+        if self.is_region and caption.strip():
+            return [Mention(0, len(caption) - len(caption.lstrip()), len(caption.rstrip()))]
+        return [Mention(row, 0, 0) for row in range(len(self.corners))]
+
     def regions(self, caption: str) -> list[Region]:
         """The boxes of each span, in the order of the text. Logits are read with the default thresholds."""
-        if self.logits is not None:
-            mentions = [mention[:3] for mention in _default_reader().mentions(caption, self.logits)]
-        elif self.spans is not None:
-            mentions = [(row, start, end) for row, (start, end) in enumerate(self.spans.tolist())]
-        else:
-            mentions = [(row, 0, len(caption) if self.is_region else 0) for row in range(len(self.corners))]
         rows: dict[Span, list[int]] = {}
-        for row, start, end in mentions:
+        for row, start, end, _ in self.mentions(caption, _default_reader()):
             rows.setdefault((start, end), []).append(row)
         corners = self.corners.clip(0, 1)
         return [

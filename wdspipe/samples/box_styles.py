@@ -8,7 +8,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,16 @@ from numpy.typing import ArrayLike
 from wdspipe.errors import UsageError, check_choice
 from wdspipe.media.boxes import Boxes, Points
 from wdspipe.media.geometry import Size
-from wdspipe.samples.point_styles import JsonPoints, Molmo2Points, MolmoPoints, PointStyle, Qwen2Points
+from wdspipe.samples.json_marks import json_list, json_objects
+from wdspipe.samples.point_styles import (
+    JsonPoints,
+    Molmo2Points,
+    MolmoPoints,
+    PointStyle,
+    Qwen2Points,
+    Written,
+    in_pixels,
+)
 
 Corners: TypeAlias = list[float]
 
@@ -64,22 +73,13 @@ class BoxStyle(ABC):
         """Each phrase in the text, with all its float32 `[n, 2]` points."""
         found: dict[str, list[Points]] = {}
         for written in self.points.find(text, self._size(size)):
-            found.setdefault(written.phrase, []).append(written.points)
+            found.setdefault(written.phrase, []).append(written.marks)
         return [(phrase, np.concatenate(points)) for phrase, points in found.items()]
 
     def _size(self, size: Size | None) -> Size:
         if size is None and self.needs_size:
             raise UsageError(f"{self.name} writes pixels, so it needs the (width, height) that the model sees")
         return size or (1, 1)
-
-
-class Written(NamedTuple):
-    """A phrase and its boxes, which take up `text[start:end]`."""
-
-    start: int
-    end: int
-    phrase: str
-    boxes: Boxes
 
 
 class NamedStyle(BoxStyle):
@@ -95,7 +95,7 @@ class NamedStyle(BoxStyle):
         return self._write(phrase, _checked(boxes), self._size(size))
 
     def parse(self, text: str, size: Size | None = None) -> list[tuple[str, Boxes]]:
-        return [(found.phrase, found.boxes) for found in self.find(text, size)]
+        return [(found.phrase, found.marks) for found in self.find(text, size)]
 
     def find(self, text: str, size: Size | None = None) -> list[Written]:
         """What `parse` gives, with places in the text. Numbers outside the image are given as they are written."""
@@ -103,7 +103,7 @@ class NamedStyle(BoxStyle):
         for one in self._find(text, self._size(size)):
             last = found[-1] if found and self._repeats_phrase else None
             if last and last.phrase == one.phrase and not text[last.end : one.start].strip(" \t\r\n,;"):
-                found[-1] = last._replace(end=one.end, boxes=np.concatenate([last.boxes, one.boxes]))
+                found[-1] = last._replace(end=one.end, marks=np.concatenate([last.marks, one.marks]))
             else:
                 found.append(one)
         return found
@@ -167,18 +167,13 @@ class _Qwen3(_Qwen2):
     points: PointStyle = JsonPoints(in_pixels=False)
     _repeats_phrase = True
     _field = "bbox_2d"
-    _object = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"(?:[^{}"]|"(?:[^"\\\n]|\\.)*")*\}')
 
     def write(self, phrase: str, boxes: ArrayLike, size: Size | None = None) -> str:
         return self.write_list([(phrase, boxes)], self._size(size))
 
     def write_list(self, phrases: Iterable[tuple[str, ArrayLike]], size: Size) -> str:
-        records = (
-            {self._field: self._numbers(box, size), **({"label": phrase} if phrase else {})}
-            for phrase, boxes in phrases
-            for box in _checked(boxes)
-        )
-        return "[\n" + ",\n".join(f"\t{json.dumps(record, ensure_ascii=False)}" for record in records) + "\n]"
+        marks = ((phrase, self._numbers(box, size)) for phrase, boxes in phrases for box in _checked(boxes))
+        return json_list(self._field, marks)
 
     def write_inline(self, phrase: str, boxes: ArrayLike, size: Size) -> str:
         return super().write(phrase, boxes, size)
@@ -187,17 +182,9 @@ class _Qwen3(_Qwen2):
         return [round(1000 * value) for value in box]
 
     def _find(self, text: str, size: Size) -> Iterator[Written]:
-        """Objects are read one by one, so that a list which was cut off still gives its whole ones."""
         found = list(super()._find(text, size))
-        for match in self._object.finditer(text):
-            try:
-                record = json.loads(match[0])
-                box = np.array(record[self._field], np.float64).reshape(4)
-            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-                continue
-            if (np.abs(box) < 1e6).all():
-                boxes = np.array([self._corners(box.tolist(), size)], np.float32)
-                found.append(Written(*match.span(), str(record.get("label", "")), boxes))
+        for span, label, box in json_objects(text, self._field, 4):
+            found.append(Written(*span, label, np.array([self._corners(box, size)], np.float32)))
         return iter(sorted(found, key=lambda one: one.start))
 
 
@@ -207,7 +194,7 @@ class _Qwen25(_Qwen3):
     needs_size = True
 
     def _numbers(self, box: Corners, size: Size) -> list[int]:
-        return [min(round(value * side), side - 1) for value, side in zip(box, (*size, *size), strict=True)]
+        return in_pixels(box, (*size, *size))
 
     def _corners(self, numbers: Sequence[float], size: Size) -> Corners:
         return [number / side for number, side in zip(numbers, (*size, *size), strict=True)]

@@ -4,20 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from wdspipe.media.boxes import Boxes
 from wdspipe.samples.annotations import Annotation
 from wdspipe.samples.logits import LogitReader, Mention
+from wdspipe.samples.regions import Span
 
 MOST_BOXES = 100
 """For one phrase: CoVLM's limit."""
 
 OUT_OF_FRAME = "box outside the frame"
-
-Span: TypeAlias = tuple[int, int]
 
 _STOP_WORDS = frozenset({"a", "an", "the", "yes", "no"})
 _SUPPRESSING_IOU = np.float32(0.45)
@@ -57,7 +56,7 @@ def find_phrases(
     sides = corners.tolist()
     by_span: dict[Span, list[Mention]] = {}
     grown: dict[Span, Span] = {}
-    for mention in _mentions(caption, annotation, reader):
+    for mention in annotation.mentions(caption, reader):
         left, top, right, bottom = sides[mention.row]
         span = mention.start, mention.end
         if right <= left or bottom <= top:
@@ -82,16 +81,6 @@ def find_phrases(
         elif notes is not None:
             notes["overlapping phrase"] += 1
     return [Phrase(*span, _group(by_span[span], corners, detected)) for span in sorted(kept)]
-
-
-def _mentions(caption: str, annotation: Annotation, reader: LogitReader) -> list[Mention]:
-    if annotation.logits is not None:
-        return reader.mentions(caption, annotation.logits)
-    if annotation.spans is not None:
-        return [Mention(row, start, end) for row, (start, end) in enumerate(annotation.spans.tolist())]
-    if annotation.is_region and caption.strip():
-        return [Mention(0, len(caption) - len(caption.lstrip()), len(caption.rstrip()))]
-    return []
 
 
 def _overlaps(span: Span, others: Sequence[Span]) -> bool:

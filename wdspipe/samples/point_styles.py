@@ -3,29 +3,29 @@
 Points are fractions, x and y, and `size` is the (width, height) of the image that the model sees.
 """
 
-import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from wdspipe.errors import UsageError
 from wdspipe.media.boxes import Points
 from wdspipe.media.geometry import Size
+from wdspipe.samples.json_marks import json_list, json_objects
 
 _NUMBER = r"\d{1,6}(?:\.\d{1,20})?"
 
 
-class WrittenPoints(NamedTuple):
-    """A phrase and its float32 `[n, 2]` points, which take up `text[start:end]`."""
+class Written(NamedTuple):
+    """A phrase and its float32 `[n, 4]` boxes or `[n, 2]` points, which take up `text[start:end]`."""
 
     start: int
     end: int
     phrase: str
-    points: Points
+    marks: NDArray[np.float32]
 
 
 class PointStyle(ABC):
@@ -39,7 +39,7 @@ class PointStyle(ABC):
     def _write(self, phrase: str, points: list[list[float]], size: Size, image: int) -> str: ...
 
     @abstractmethod
-    def find(self, text: str, size: Size) -> Iterator[WrittenPoints]:
+    def find(self, text: str, size: Size) -> Iterator[Written]:
         """All that the text has in this notation. What is malformed is passed over."""
 
 
@@ -56,10 +56,10 @@ class MolmoPoints(PointStyle):
         alt = phrase.replace('"', "&quot;")
         return f'<{tag} {pairs} alt="{alt}">{phrase}</{tag}>'
 
-    def find(self, text: str, size: Size) -> Iterator[WrittenPoints]:
+    def find(self, text: str, size: Size) -> Iterator[Written]:
         for match in self._element.finditer(text):
             if len(points := self._points(match[2])):
-                yield WrittenPoints(*match.span(), match[3].strip(), points)
+                yield Written(*match.span(), match[3].strip(), points)
 
     def _points(self, attributes: str) -> Points:
         return np.array([pair[1:] for pair in self._pair.findall(attributes)], np.float32) / np.float32(100)
@@ -92,37 +92,28 @@ class Qwen2Points(PointStyle):
         written = "".join(f"<|box_start|>({x},{y})<|box_end|>" for x, y in pairs)
         return (phrase and f"<|object_ref_start|>{phrase}<|object_ref_end|>") + written
 
-    def find(self, text: str, size: Size) -> Iterator[WrittenPoints]:
+    def find(self, text: str, size: Size) -> Iterator[Written]:
         for match in self._group.finditer(text):
             points = np.array(re.findall(self._pair, match[0]), np.float32) / np.float32(1000)
-            yield WrittenPoints(*match.span(), (match[1] or "").strip(), points)
+            yield Written(*match.span(), (match[1] or "").strip(), points)
 
 
 class JsonPoints(PointStyle):
     """Qwen2.5-VL's `[{"point_2d": [x, y], "label": "dog"}]` in pixels, or Qwen3-VL's in thousandths."""
 
-    _object = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"(?:[^{}"]|"(?:[^"\\\n]|\\.)*")*\}')
-
     def __init__(self, *, in_pixels: bool) -> None:
         self._in_pixels = in_pixels
 
     def _write(self, phrase: str, points: list[list[float]], size: Size, image: int) -> str:
-        records = ({"point_2d": self._numbers(point, size)} | ({"label": phrase} if phrase else {}) for point in points)
-        return "[\n" + ",\n".join(f"\t{json.dumps(record, ensure_ascii=False)}" for record in records) + "\n]"
+        return json_list("point_2d", ((phrase, self._numbers(point, size)) for point in points))
 
     def _numbers(self, point: list[float], size: Size) -> list[int]:
-        if self._in_pixels:
-            return [min(round(value * side), side - 1) for value, side in zip(point, size, strict=True)]
-        return [round(1000 * value) for value in point]
+        return in_pixels(point, size) if self._in_pixels else [round(1000 * value) for value in point]
 
-    def find(self, text: str, size: Size) -> Iterator[WrittenPoints]:
-        """Objects are read one by one, so that a list which was cut off still gives its whole ones."""
-        for match in self._object.finditer(text):
-            try:
-                record = json.loads(match[0])
-                point = np.array(record["point_2d"], np.float64).reshape(1, 2)
-            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-                continue
-            if (np.abs(point) < 1e6).all():
-                fractions = (point / (size if self._in_pixels else 1000)).astype(np.float32)
-                yield WrittenPoints(*match.span(), str(record.get("label", "")), fractions)
+    def find(self, text: str, size: Size) -> Iterator[Written]:
+        for span, label, point in json_objects(text, "point_2d", 2):
+            yield Written(*span, label, (np.array([point]) / (size if self._in_pixels else 1000)).astype(np.float32))
+
+
+def in_pixels(fractions: list[float], sides: Sequence[int]) -> list[int]:
+    return [min(round(value * side), side - 1) for value, side in zip(fractions, sides, strict=True)]

@@ -10,7 +10,8 @@ from PIL import Image
 from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece, PieceKind, Section
 from wdspipe.inspect.preview.strips import sheet_of
 from wdspipe.media.geometry import Size
-from wdspipe.samples.box_styles import BoxStyle, NamedStyle, Written
+from wdspipe.samples.box_styles import BoxStyle, NamedStyle
+from wdspipe.samples.point_styles import Written
 from wdspipe.tasks.models.batch import ModelBatch, PlacedSample
 
 MODEL_LEGEND = (
@@ -100,8 +101,8 @@ def _fill(card: Card, pieces: list[Piece], style: BoxStyle, size: Size | None) -
         found = [Written(0, 0, *pair) for pair in style.parse(text, size)]
     if size:
         points = style.points.find(text, size)
-        found += [Written(*one[:3], np.tile(one.points, 2)) for one in points]
-    card.boxes = [DrawnBox(tuple(map(float, box)), number) for number, one in enumerate(found) for box in one.boxes]
+        found += [Written(*one[:3], np.tile(one.marks, 2)) for one in points]
+    card.boxes = [DrawnBox(tuple(map(float, box)), number) for number, one in enumerate(found) for box in one.marks]
     phrase_at = {at: number for number, one in enumerate(found) for at in range(one.start, one.end)}
     start = 0
     for piece in pieces:

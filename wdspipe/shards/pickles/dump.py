@@ -3,15 +3,32 @@
 import io
 import pickle
 import struct
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from wdspipe.shards.pickles import objects
 
+_SMALL_BYTES = 1 << 12
+_AFTER_THE_NUMBERS = b"\x85R\x87R."
+
 
 def dump_pickle(value: Any) -> bytes:
     """Protocol 4, with arrays and tensors as calls of `numpy.ndarray`: NumPy 2's own fail on NumPy 1."""
+    if type(value) is np.ndarray and value.dtype.kind in "fi" and 0 < value.nbytes <= _SMALL_BYTES:
+        return _before_the_numbers(value.shape, value.dtype) + value.tobytes() + _AFTER_THE_NUMBERS
+    return _pickled(value)
+
+
+@lru_cache(maxsize=1024)
+def _before_the_numbers(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """Boxes and spans have few shapes, and this is ten times as quick as pickling each."""
+    zeros = np.zeros(shape, dtype)
+    return _pickled(zeros)[: -zeros.nbytes - len(_AFTER_THE_NUMBERS)]
+
+
+def _pickled(value: Any) -> bytes:
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, protocol=4)
     pickler.fast = True  # No memo, so that equal values give equal bytes.

@@ -64,7 +64,7 @@ def _with_boxes(record: Record, prefix: str, suffix: str) -> Record:
     sought = _FINDING.sub(r"\g<sought>", prefix).strip()
     if not all(one.phrase for one in found) and (";" in sought or not sought):
         raise BadSample("bad box", "it has no label, and the prefix does not name just one thing")
-    record.caption, record.spans = list_names([one.phrase or sought for one in found for _ in one.boxes])
-    record.boxes, record.box_format = [box for one in found for box in one.boxes.tolist()], "xyxy-fraction"
+    record.caption, record.spans = list_names([one.phrase or sought for one in found for _ in one.marks])
+    record.boxes, record.box_format = [box for one in found for box in one.marks.tolist()], "xyxy-fraction"
     record.notes = {"masks left out, whose boxes are kept": suffix.count("><seg") // 16}
     return record

@@ -16,7 +16,7 @@ from wdspipe.media.augment import Leeway
 from wdspipe.media.medium import Plan
 from wdspipe.media.processors import ImageProcessor
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, read_annotation
-from wdspipe.samples.expansion import Parser, expand_span
+from wdspipe.samples.expansion import DEFAULT_MODEL, Parser, SpacyParser, expand_span
 from wdspipe.samples.leeway import leeway_under
 from wdspipe.samples.logits import DETECTOR_TOKENIZER, LogitReader
 from wdspipe.samples.markers import MARKERS
@@ -26,7 +26,6 @@ from wdspipe.samples.phrases import MOST_BOXES, find_phrases
 from wdspipe.samples.regions import Span
 from wdspipe.samples.relations import Relations
 from wdspipe.samples.sample import Sample, as_sample, caption_of
-from wdspipe.samples.spacy_parser import DEFAULT_MODEL, SpacyParser
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.encoding import FORGED

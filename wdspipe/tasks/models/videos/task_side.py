@@ -35,7 +35,7 @@ _SMALLEST = Timeline((64, 64), np.array([0, 0.5]), 1, 2)
 class _Grey(StoredVideo):
     """A video that needs no decoder."""
 
-    def take(self, numbers: Numbers, size: Size) -> Pixels:
+    def take(self, numbers: Numbers, size: Size, exactly: object = None) -> Pixels:
         return np.full((len(numbers), size[1], size[0], 3), 64, np.uint8)
 
 

@@ -10,17 +10,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from wdspipe.media.decoding import Pixels
 from wdspipe.media.geometry import Size, View
 from wdspipe.media.medium import Plan
 from wdspipe.media.normalization import Normalization
 from wdspipe.media.timeline import Numbers, Timeline
-from wdspipe.media.video import StoredVideo, check_loaded, check_sampling
+from wdspipe.media.video import StoredVideo, check_sampling
 from wdspipe.tasks.items import Ids, ImageBlock, Tiling
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.vision import Vision, pillow_filter
@@ -150,8 +148,8 @@ class VideoVision(ABC):
 
     def pixels(self, video: StoredVideo, numbers: Numbers, size: Size) -> NDArray[Any]:
         """uint8 `[frames, 3, height, width]`, or floats where those of the images beside them are made otherwise."""
-        frames = self._exact_frames(video, numbers, size) if self._exact else video.take(numbers, size)
-        planes = frames.transpose(0, 3, 1, 2)
+        exactly = pillow_filter(self._pixel_settings.resample) if self._exact else None
+        planes = video.take(numbers, size, exactly).transpose(0, 3, 1, 2)
         if self.key == OWN_KEY or self.normalization == self.vision.normalization:
             return planes
         return self.normalization.apply([torch.from_numpy(planes)]).numpy()
@@ -185,12 +183,6 @@ class VideoVision(ABC):
                     if settings := saved.get(field) if field else saved:
                         return dict(settings)
         return {}
-
-    def _exact_frames(self, video: StoredVideo, numbers: Numbers, size: Size) -> Pixels:
-        check_loaded(len(numbers), size)
-        resample = pillow_filter(self._pixel_settings.resample)
-        frames = video.take(numbers, video.size)
-        return np.stack([np.asarray(Image.fromarray(frame).resize(size, resample)) for frame in frames])
 
 
 def whole_frames(count: int, size: Size) -> Tiling:
