@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe import __version__
-from wdspipe.convert.identity import stored_identity
+from wdspipe.convert.identity import Hashes, stored_identity
 from wdspipe.convert.planning import Staged
 from wdspipe.convert.report import Report, class_name
 from wdspipe.convert.settings import Settings
@@ -150,14 +150,14 @@ class OldSet:
     def _retired(self) -> NDArray[np.uint64]:
         return retired_keys(self._out.read, range(self._job.number))
 
-    def _old_keys(self) -> "_Hashes":
+    def _old_keys(self) -> Hashes:
         found = [self._retired]
         for name in self._shards:
             try:
                 found.append(Index(self._out.read(index_name(name)) or b"").key_hashes().copy())
             except BadIndex:
                 found.append(np.fromiter((key_hash(sample.key) for sample in _samples(self._out, name)), np.uint64))
-        return _Hashes(found)
+        return Hashes(found)
 
 
 class OldSamples:
@@ -174,8 +174,8 @@ class OldSamples:
             if options := _options_to_match(next(began, {}), job.settings):
                 likenesses[options].append(hashes[:, 1])
         self._label = out.label
-        self._identities = _Hashes(identities)
-        self._likenesses = {options: _Hashes(hashes) for options, hashes in likenesses.items()}
+        self._identities = Hashes(identities)
+        self._likenesses = {options: Hashes(hashes) for options, hashes in likenesses.items()}
 
     def holds(self, sample: Staged) -> bool:
         """Raises `UsageError` where that cannot be told, since OUT has its like in another encoding."""
@@ -188,17 +188,6 @@ class OldSamples:
                     f"append {options} as then, which adds only what it lacks, or choose another OUT"
                 )
         return False
-
-
-class _Hashes:
-    """A set, at eight bytes for each."""
-
-    def __init__(self, arrays: list[NDArray[np.uint64]]) -> None:
-        self._sorted = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
-
-    def __contains__(self, hashed: int) -> bool:
-        place = self._sorted.searchsorted(np.uint64(hashed))
-        return bool(place < len(self._sorted) and int(self._sorted[place]) == hashed)
 
 
 def _jobs_before(job: Job) -> list[Job]:

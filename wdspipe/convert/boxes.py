@@ -73,15 +73,18 @@ def upright_corners(
     frame, orientation = _frame(record, header, settings)
     with np.errstate(all="ignore"):
         exact = np.array(corner_fractions(numbers.T, form, frame))
-    inside = np.where(exact < 0, 0, np.minimum(exact, 1))
-    overhang = abs(exact - inside).max(axis=0)
-    is_sound = (inside[0] < inside[2]) & (inside[1] < inside[3]) & (overhang <= OVERHANG)
-    if not is_sound.all():
+    is_sound: Any
+    if exact.min() >= 0 and exact.max() <= 1:  # As most do, they lie on the image.
+        inside, is_sound = exact, (exact[:2] < exact[2:]).all(axis=0)
+    else:
+        inside = np.where(exact < 0, 0, np.minimum(exact, 1))
+        overhang = abs(exact - inside).max(axis=0)
+        is_sound = (inside[:2] < inside[2:]).all(axis=0) & (overhang <= OVERHANG)
+        notes["boxes clipped to their images"] += int(np.count_nonzero(overhang[is_sound] > 1e-4))
+    if not all(is_sound.tolist()):
         if not settings.drop_bad_boxes or record.relation:
-            first = int(is_sound.argmin())
-            raise BadSample("bad box", _fault(record.boxes[first], form, frame))
-        numbers, overhang = numbers[is_sound], overhang[is_sound]
-    notes["boxes clipped to their images"] += int(np.count_nonzero(overhang > 1e-4))
+            raise BadSample("bad box", _fault(record.boxes[int(is_sound.argmin())], form, frame))
+        numbers = numbers[is_sound]
     if len(numbers) and "-" not in form and min(frame) > 2 and numbers.max() <= 1:
         fractions = form.replace("voc", "xyxy") + "-fraction"
         raise BadSample("bad box", f"no value is above 1: if they are fractions, use --box-format {fractions}")
@@ -218,6 +221,8 @@ def _same_shape(a: tuple[float, float], b: tuple[float, float]) -> bool:
 
 
 def _turned(corners: _Rows, orientation: int) -> _Rows:
+    if orientation == 1:
+        return corners
     x1, y1, x2, y2 = corners
     if orientation >= 5:
         x1, y1, x2, y2 = y1, x1, y2, x2

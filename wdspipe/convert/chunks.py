@@ -45,7 +45,10 @@ class ChunkDigest(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """A worker's task. `work` is None when nothing is to be staged, and `digest` is known if the job had finished."""
+    """A worker's task. `work` is None when nothing is to be staged, and `digest` is known if the job had finished.
+
+    `unique` numbers the items that are known to be no duplicates.
+    """
 
     number: int
     items: list[SourceItem]
@@ -55,6 +58,7 @@ class Chunk:
     work: Path | None
     digest: ChunkDigest | None = None
     is_appended: bool = False
+    unique: tuple[int, ...] = ()
     needs_data: bool = False
 
 
@@ -137,7 +141,8 @@ def stage_chunk(chunk: Chunk) -> tuple[ChunkResult, list[str]]:
         return ChunkResult(chunk.digest, "", [], []), used
 
     stage = Stage(chunk.settings, chunk.inner_settings, files, is_appended=chunk.is_appended)
-    outcomes = [stage.add(item) for item in chunk.items]
+    unique = set(chunk.unique)
+    outcomes = [stage.add(item, is_unique=number in unique) for number, item in enumerate(chunk.items)]
     data = stage.data.getvalue()
     result = ChunkResult(
         ChunkDigest(stamp, stage.digest.hexdigest()), xxh3_64_hexdigest(data), outcomes, stage.first_samples.shown
@@ -164,7 +169,7 @@ def _stamp(chunk: Chunk, files: Files) -> str:
     digest = xxh3_64()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
     pickler.fast = True  # No memo, so that equal values give equal bytes.
-    pickler.dump((VERSION, chunk.items, states))
+    pickler.dump((VERSION, chunk.items, chunk.unique, states))
     return digest.hexdigest()
 
 

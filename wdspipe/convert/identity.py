@@ -1,19 +1,60 @@
 """What makes two samples the same for `--dedupe` and `--append`, in whichever form each is stored."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain, islice
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from wdspipe.convert.settings import Settings
 from wdspipe.errors import BadSample
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
+from wdspipe.samples.dialects.rows import may_hold_turns
 from wdspipe.samples.members import ALL_CAPTIONS, member_roles, members
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
+from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.layout import without
 
+_LEADING_RECORDS = 1000
 _IN_WORDING = ("txt", "cls", BOXES, SPANS, LOGITS)
 _ABOUT_THE_SOURCE = ("json", "image_path.txt")
+
+
+class Hashes:
+    """A set, at eight bytes for each."""
+
+    def __init__(self, arrays: list[NDArray[np.uint64]]) -> None:
+        self._sorted = np.sort(np.concatenate([np.empty(0, np.uint64), *arrays]))
+
+    def __contains__(self, hashed: int) -> bool:
+        place = self._sorted.searchsorted(np.uint64(hashed))
+        return bool(place < len(self._sorted) and int(self._sorted[place]) == hashed)
+
+
+def repeated_captions(records: Iterable[Record | Rejected]) -> Hashes | None:
+    """The `caption_hash` of those that several records have. None if that is so of most of the first.
+
+    A record with any other caption is no duplicate whatever its pixels, so its image need not be decoded.
+    """
+    hashes = (caption_hash(record) if isinstance(record, Record) else None for record in records)
+    leading = list(islice(hashes, _LEADING_RECORDS))
+    if 2 * len(set(leading)) <= len(leading):
+        return None
+    every = np.sort(np.fromiter(filter(None, chain(leading, hashes)), np.uint64))
+    return Hashes([every[1:][every[1:] == every[:-1]]])
+
+
+def caption_hash(record: Record) -> int | None:
+    """None unless its words are a caption."""
+    caption = record.caption
+    if record.members:
+        with suppress(BadSample):
+            caption = Sample(record.members).caption or caption
+        caption = None if may_hold_turns(dict(record.members)) else caption
+    return xxh3_64_intdigest(caption.strip().encode(errors="surrogatepass")) if caption else None
 
 
 def wording(sample: Sample) -> bytes:

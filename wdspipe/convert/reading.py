@@ -1,9 +1,11 @@
 """A source, read into planned shards, with the report of what became of each record."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import IO, TypeAlias
 
@@ -11,10 +13,11 @@ from wdspipe.convert.append import OldSet
 from wdspipe.convert.boxes import check_convention
 from wdspipe.convert.caption_lists import with_caption_lists
 from wdspipe.convert.chunks import Chunk, ChunkDigest, ChunkResult, cut_chunks, is_only_copied, keyed, stage_chunk
+from wdspipe.convert.identity import Hashes, caption_hash, repeated_captions
 from wdspipe.convert.planning import IN_OUT, ShardPlan, Staged, Target, plan_shards
 from wdspipe.convert.report import SHOWN_SAMPLES, Report
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.staging import REJECTED, STAGED
+from wdspipe.convert.staging import REJECTED, STAGED, SourceItem
 from wdspipe.errors import DataError, UsageError
 from wdspipe.processes import Executor
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD
@@ -73,6 +76,7 @@ class Reading:
     def chunks(self, job: Job | None) -> Iterator[Chunk]:
         """The workers' tasks. Those of a job fit the set that it extends, and carry its digests if it had finished."""
         old = OldSet(job) if job and job.number else None
+        repeated = self._repeated_captions
         items = keyed(self.source.records(), self.settings, old.first_key() if old else 0)
         if isinstance(self.source, Layout) and "box_format" in self.source.reads and not self.settings.box_format:
             leading = list(islice(items, _CHECKED_RECORDS))
@@ -86,7 +90,18 @@ class Reading:
                 if isinstance(item, Record) and item.info:
                     self._account.see(item.info)
             digest = ChunkDigest(*digests[number]) if number < len(digests) else None
-            yield Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, None, digest, bool(old))
+            task = Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, None, digest, bool(old))
+            yield task if repeated is None else replace(task, unique=_unique_in(chunk, repeated))
+
+    @cached_property
+    def _repeated_captions(self) -> Hashes | None:
+        """For `--dedupe`, where reading the source once more costs less than decoding all its images."""
+        settings, source = self.settings, self.source
+        if not settings.dedupe or settings.captions == "first" or settings.transform or settings.limit:
+            return None
+        if not (isinstance(source, Layout) and os.path.exists(source.location)):
+            return None
+        return repeated_captions(source.records()) if all(map(urls.is_local, source.stored_urls())) else None
 
     def plans(self, chunks: Iterable[Chunk], target: Target, rejected: IO[str] | None) -> Iterator[ShardPlan]:
         staged = self._staged(self.executor.map(stage_chunk, chunks, here=is_only_copied), rejected)
@@ -159,3 +174,8 @@ class Reading:
         error = NothingUsable(f"nothing in {label} is usable ({reasons}){first}")
         error.report = report
         raise error
+
+
+def _unique_in(items: list[SourceItem], repeated: Hashes) -> tuple[int, ...]:
+    hashes = (caption_hash(item) if isinstance(item, Record) else None for item in items)
+    return tuple(number for number, hashed in enumerate(hashes) if hashed and hashed not in repeated)

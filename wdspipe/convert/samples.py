@@ -188,10 +188,15 @@ def _box_members(
             "dataset.txt": b"vg_relation",
             "data.pyd": dump_pickle(((corners[0].tolist(), subject), (corners[1].tolist(), thing), predicate)),
         }
-    spans = np.array(checked_spans(record, len(corners), settings), np.int32).reshape(-1, 2)
-    is_sound &= spans[:, 0] >= 0
-    notes["bad boxes left out"] += len(corners) - len(kept := corners[is_sound])
-    return {BOXES: dump_pickle(centred(kept).astype(np.float32, order="C")), SPANS: dump_pickle(spans[is_sound])}
+    spans = checked_spans(record, len(corners), settings)
+    if settings.drop_bad_boxes:
+        kept = [number for number, (start, _) in enumerate(spans) if is_sound[number] and start >= 0]
+        notes["bad boxes left out"] += len(spans) - len(kept)
+        corners, spans = corners[kept], [spans[number] for number in kept]
+    return {
+        BOXES: dump_pickle(centred(corners).astype(np.float32, order="C")),
+        SPANS: dump_pickle(np.array(spans, np.int32).reshape(-1, 2)),
+    }
 
 
 def _add_logits(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 from wdspipe.errors import BadSample
-from wdspipe.samples.members import kind_of
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
 from wdspipe.storage.urls import is_store, without_signatures
@@ -24,7 +23,7 @@ _SECRET = re.compile(r"(signature|sig|token|credential)=[^&]{16}|://[^/:]+:[^/]+
 
 def unsign_urls(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:
     """Change the members in place. Those that have no such URL keep their bytes."""
-    names = [name for name, data in members.items() if kind_of(name) in _TEXT_KINDS and _MAY_BE_SIGNED.search(data)]
+    names = [name for name, data in members.items() if name.endswith(_TEXT_KINDS) and _MAY_BE_SIGNED.search(data)]
     if not names:
         return
     sample = Sample(members)
@@ -32,7 +31,7 @@ def unsign_urls(members: dict[str, bytes], notes: defaultdict[str, int]) -> None
         given: Any = members[name].decode(errors="surrogateescape")
         is_json = False
         with suppress(ValueError, RecursionError):
-            if kind_of(name) == "json":
+            if name.endswith("json"):
                 given, is_json = json.loads(given), True
         if (unsigned := _unsigned(given, sample, notes)) != given:
             members[name] = _encoded(unsigned, is_json=is_json)

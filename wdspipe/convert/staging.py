@@ -97,22 +97,24 @@ class Stage:
     """
 
     def __init__(self, settings: Settings, inner_settings: Settings, files: Files, *, is_appended: bool) -> None:
-        self._settings = settings
+        self._settings = self._image_settings = settings
+        self._without_dedupe = replace(settings, dedupe=False)
         self._inner_settings = None if inner_settings.keeps_images else inner_settings
         self._is_appended = is_appended
         self._files = files
         function = settings.function
         self._transform = None if function is None else RecordTransform(function, settings)
         self._most_bytes = limits.MEMBER_BYTES.value
-        self._last: tuple[object, PreparedImage | Skip] | None = None
+        self._last: tuple[object, Settings, PreparedImage | Skip] | None = None
         self._videos = VideoPreparer(settings, self._file, self._data)
         self._sound_copies = 0
         self.data = io.BytesIO()
         self.digest = xxh3_64()
         self.first_samples = FirstSamples()
 
-    def add(self, item: SourceItem) -> list[Any]:
-        """The item's outcome."""
+    def add(self, item: SourceItem, *, is_unique: bool) -> list[Any]:
+        """The item's outcome. One that `is_unique` needs no hash of its pixels."""
+        self._image_settings = self._without_dedupe if is_unique else self._settings
         if isinstance(item, Record):
             try:
                 return self._stage(item)
@@ -187,7 +189,8 @@ class Stage:
     def _hashes(self, sample: Sample, images: list[_Prepared]) -> tuple[str, int, str, int]:
         """`Staged`'s image, wording, images and pixels. A sample without an image goes by its words."""
         words = wording(sample)
-        hashes = [image.hashes for image in images] or [hashlib.md5(words, usedforsecurity=False).hexdigest()]
+        hashes = [image.hashes or f"{image.checksum:032x}" for image in images]
+        hashes = hashes or [hashlib.md5(words, usedforsecurity=False).hexdigest()]
         is_tied = len(hashes) > 1 or self._settings.near
         exact = "".join(image.exact for image in images if isinstance(image, PreparedImage))
         pixels = xxh3_64_intdigest(exact.encode(), seed=1)
@@ -207,14 +210,15 @@ class Stage:
 
     def _image(self, image: bytes | str | Path, suffix: str | None) -> PreparedImage:
         """An image's captions mostly follow one another, and it is prepared once for them all."""
-        if self._last is None or self._last[0] != image:
+        settings = self._image_settings
+        if self._last is None or self._last[0] != image or (settings.dedupe and not self._last[1].dedupe):
             try:
-                self._last = image, prepare_image(self._data(image), self._settings, suffix, self._file(image))
+                self._last = image, settings, prepare_image(self._data(image), settings, suffix, self._file(image))
             except Skip as skip:
-                self._last = image, skip
-        if isinstance(self._last[1], Skip):
-            raise self._last[1]
-        return self._last[1]
+                self._last = image, settings, skip
+        if isinstance(self._last[2], Skip):
+            raise self._last[2]
+        return self._last[2]
 
     def _file(self, image: bytes | str | Path) -> File | None:
         file = None if isinstance(image, bytes) else self._files[image]
