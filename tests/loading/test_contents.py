@@ -255,3 +255,25 @@ def test_a_replacement_of_equal_size_and_first_header_is_not_taken_for_damage(tm
                 list(reader(url))
         index_folder(shard.parent)
         assert sorted(given_by(load(url))) == sorted(text.replace("a01", "b01") for text in texts("a"))
+
+
+def test_edits_that_no_probe_meets_are_not_taken_for_damage(tmp_path):
+    shard = write(tmp_path / "a", texts("a", 400), "indexed", each=400) / "shard-000000.tar"
+    stored = shard.read_bytes()
+    for number in (b"001", b"002", b"003", b"004"):
+        stored = stored.replace(b"a" + number, b"b" + number)
+    shard.write_bytes(stored)
+    for reader in (load, wdspipe.read):
+        with pytest.raises(wdspipe.DataError, match="wdspipe index"):
+            list(reader(shard))
+
+
+def test_a_remote_shard_that_was_not_opened_is_known_by_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "_LOOKED_AT", 0)
+    write(tmp_path / "a", texts("a", 96), "plain", each=24)
+    with serve(tmp_path) as server:
+        shards = server.url + "/a/shard-{000000..000003}.tar"
+        next(iter(loader := load(shards)))
+        write(tmp_path / "a", texts("a", 80), "plain", each=24)
+        with pytest.raises(wdspipe.StateError, match=r"shard-000003\.tar has been rewritten"):
+            load(shards).load_state_dict(loader.state_dict(), allow_changes=True)

@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import resource
+import shutil
 import time
 from email.utils import formatdate
 from itertools import islice, product
@@ -18,7 +19,7 @@ from tests.storage.server import serve
 from tests.support import picture
 from wdspipe.errors import DeniedError, OutageError
 from wdspipe.shards.finding.locate import locate
-from wdspipe.storage import retry
+from wdspipe.storage import missing, retry
 
 PATTERN = "/part-{000..002}.tar"
 
@@ -350,8 +351,28 @@ def test_every_name_that_had_a_file_at_the_start_is_waited_for(tmp_path, slept):
         assert keys_of(loader) == list(keys) and not loader.stats()["skipped"]
 
 
-@pytest.mark.parametrize("has_been_read", [False, True])
-def test_the_files_that_a_table_names_are_waited_for(tmp_path, slept, has_been_read):
+@pytest.mark.slow
+@pytest.mark.parametrize("most_asked", [2000, 100])
+def test_a_shard_of_a_large_pattern_that_is_away_for_minutes_is_no_hole(tmp_path, slept, monkeypatch, most_asked):
+    monkeypatch.setattr(missing, "_MOST_ASKED", most_asked)
+    keys = make_shards(tmp_path, [1] * 300, indexed=False)
+    with serve(tmp_path) as server:
+        loader = wdspipe.Loader(server.url + "/part-{000..299}.tar", Numbers(), batch_size=4, shuffle=False)
+        loader.load_state_dict(loader.state_dict())
+        server.fault = lambda path: 404 if sum(slept) < 300 and path.endswith("297.tar") else None
+        assert keys_of(loader) == list(keys) and not loader.stats()["skipped"] and sum(slept) >= 300
+
+
+def test_a_store_that_goes_down_during_the_look_makes_no_holes(tmp_path, slept):
+    keys = make_shards(tmp_path, [1] * 10, indexed=False)
+    with serve(tmp_path) as server:
+        server.fault = lambda path: 404 if sum(slept) < 100 and (slept or path.endswith("009.tar")) else None
+        loader = wdspipe.Loader(server.url + "/part-{000..009}.tar", Numbers(), batch_size=4)
+        assert sorted(keys_of(loader)) == list(keys) and not loader.stats()["skipped"]
+
+
+@pytest.fixture
+def table_with_files(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -363,10 +384,27 @@ def test_the_files_that_a_table_names_are_waited_for(tmp_path, slept, has_been_r
         pa.struct({"bytes": pa.binary(), "path": pa.string()}),
     )
     pq.write_table(pa.table({"image": files}), tmp_path / "a.parquet")
-    with serve(tmp_path) as server:
+    return tmp_path
+
+
+@pytest.mark.parametrize("away", ["/b.jpg", "/images/"])
+def test_the_files_that_a_table_names_are_waited_for(table_with_files, slept, away):
+    with serve(table_with_files) as server:
         server.all_files = True
-        (shard,) = locate(server.url + "/a.parquet")
-        shard.take([0, 1, 2] if has_been_read else [0])
-        away = "/b.jpg" if has_been_read else "/images/"
         server.fault = lambda path: 404 if away in path and sum(slept) < 300 else None
+        (lenient,) = locate(server.url + "/a.parquet", wdspipe.Storage(skip_missing=True))
+        assert "jpg" not in lenient.take([1])[0] and not slept
+        (shard,) = locate(server.url + "/a.parquet")
         assert [sample["jpg"] for sample in shard.take([1, 2])] == [picture()] * 2 and sum(slept) >= 300
+
+
+def test_a_local_file_is_gone_only_if_its_folder_holds_others(table_with_files, slept):
+    images, (shard,) = table_with_files / "images", locate(table_with_files / "a.parquet")
+    (images / "b.jpg").unlink()
+    assert ["jpg" in sample for sample in shard.take([0, 1])] == [True, False] and not slept
+    images.rename(table_with_files / "away")
+    images.mkdir()  # As a mount that is down.
+    retry.time.sleep = lambda seconds: (table_with_files / "away").replace(images)
+    assert shard.take([2])[0]["jpg"] == picture()
+    shutil.rmtree(images)
+    assert "jpg" not in locate(table_with_files / "a.parquet")[0].take([0])[0]

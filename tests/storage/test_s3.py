@@ -11,7 +11,7 @@ from tests.storage.server import serve
 from wdspipe.loading import contents
 from wdspipe.loading.catalog import Catalog
 from wdspipe.shards.finding.locate import locate
-from wdspipe.storage import stores
+from wdspipe.storage import missing, stores
 
 
 @pytest.fixture
@@ -37,14 +37,14 @@ def test_s3_is_listed_read_and_loaded_by_forked_workers(storage, plain, place):
 @pytest.mark.slow
 def test_a_shard_that_was_only_listed_when_the_run_began_is_no_hole(storage, s3_server, monkeypatch):
     monkeypatch.setattr(contents, "_LOOKED_AT", 0)
-    monkeypatch.setattr(contents, "_ALL_ASKED_FOR", 0)
+    monkeypatch.setattr(missing, "_MOST_ASKED", 1)
     monkeypatch.setenv("WDSPIPE_MAX_WAIT_SECONDS", "1")
     shards = locate("s3://loading/plain/part-{000..003}.tar", storage)
     contents.Contents(shards, Catalog.of(shards, is_cut=False)).pin()
     boto3.client("s3", endpoint_url=s3_server).delete_object(Bucket="loading", Key="plain/part-001.tar")
     with pytest.raises(wdspipe.OutageError, match="part-001"):
         list(shards[1].scan())
-    assert shards[3].pattern
+    assert shards[3].pattern.holes == {shards[3].url}
 
 
 def test_what_is_not_in_s3_is_named(storage, caplog):

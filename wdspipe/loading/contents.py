@@ -16,13 +16,11 @@ from wdspipe.shards.finding.lost_manifests import check_still_unlisted
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.stamps import UNSEEN, Stamp, listed_stamp
 from wdspipe.storage import urls
-from wdspipe.storage.missing import listed_among
 from wdspipe.threads import map_in_threads
 
 _LOOKED_AT, _LOOKED_AT_LOCALLY = 32, 1024
-"""The most shards that are opened, where listings do not tell their content. The rest are when they are read."""
-_ALL_ASKED_FOR = 256
-"""Of a brace pattern up to this size, all names are looked at. Not on the Hub, which limits calls."""
+"""The most shards that are opened, where listings do not tell their content. Of the rest, a store's listing or
+the search for holes gives the sizes."""
 _LOCAL_THREADS = 8
 
 
@@ -46,18 +44,15 @@ class Contents:
         is_local = all(map(urls.is_local, labels))
         unknown = [at for at, shard in enumerate(shards) if not (shard.checksum and shard.index_checksum)]
         chosen = self._first_by_chance(unknown, _LOOKED_AT_LOCALLY if is_local else _LOOKED_AT)
-        if len(unknown) <= _ALL_ASKED_FOR:  # So that none of them can pass for a hole later.
-            named = [at for at in unknown if shards[at].pattern and urls.scheme(labels[at]) != "hf"]
-            chosen = sorted({*chosen, *named})
+        for pattern in {shard.pattern for shard in shards if shard.pattern}:
+            pattern.find_holes(shards[0].storage)  # Now, so that no shard that is there can pass for a hole later.
         threads = _LOCAL_THREADS if is_local else _LOOKED_AT
         self._looked_at = dict(zip(chosen, map_in_threads(lambda at: shards[at].pin(), chosen, threads), strict=True))
         check_still_unlisted([shards[at] for at in chosen if shards[at].pinned])
-        unasked = [shard.url for shard in shards if shard.pattern and shard.url not in shard.pattern.holes]
-        present = listed_among(unasked, shards[0].storage)
-        for shard in shards:
+        for at, shard in enumerate(shards):
             shard.pinned = shard.pinned or UNSEEN
-            if shard.url in present:
-                shard.pattern = None  # It was there, so it is no hole.
+            if not shard.indexed and (seen := shard.storage.remote.last_seen(shard.url)):
+                self._looked_at.setdefault(at, Stamp(seen.size, None, None))
 
         unlisted = [at for at in unknown if not listed_stamp(shards[at]).checksum]
         indexes = [self._stamp(at).index_checksum or "" for at in range(len(shards))]
@@ -65,6 +60,7 @@ class Contents:
             "shard indexes": digest_of_names(indexes) if all(indexes) else None,
             "shard heads": self._digest(self._first_by_chance(unlisted, _LOOKED_AT), "size", "head"),
             "shard ends": self._digest(unlisted if len(unlisted) == len(shards) else [], "size", "head", "ends"),
+            "shard sizes": self._digest(unlisted, "size"),
         }
         for name in ("catalog", "marks"):
             vars(self).pop(name, None)
@@ -118,7 +114,7 @@ class Contents:
         texts = []
         for number in numbers:
             shard, values = self._shards[number], [getattr(self._stamp(number), fact) for fact in facts]
-            is_hole = shard.pattern and shard.url in shard.pattern.holes and not shard.storage.skip_missing
+            is_hole = shard.pattern and shard.url in (shard.pattern.holes or ())
             if None in values and not is_hole:
                 return None
             texts.append(str(values))

@@ -26,7 +26,7 @@ _SIGNATURES = {
     r"": b"|".join([_TAR, _IMAGE, b"PAR1|WDSP"]),
 }
 """How a file begins, by the first pattern that its name matches."""
-_SHARD_NAME = re.compile(r"\.(tar|t[gx]z|tbz2?|gz|bz2|xz|zstd?|br|snappy|parquet|parq|pq|mds|index|nested)$")
+SHARD_FILE = re.compile(r"\.(tar|t[gx]z|tbz2?|gz|bz2|xz|zstd?|br|snappy|parquet|parq|pq|mds|index|nested)$")
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|head|body)", re.IGNORECASE)
 
 
@@ -45,7 +45,7 @@ def read_head(read: Callable[[int], bytes], url: str, *, is_dated: bool) -> byte
     signature = next(start for kind, start in _SIGNATURES.items() if re.search(kind, name))
     if re.match(signature, head, re.DOTALL):
         return head
-    if _SHARD_NAME.search(name) and not re.match(_BINARY, head, re.DOTALL):
+    if SHARD_FILE.search(name) and not re.match(_BINARY, head, re.DOTALL):
         raise Interrupted(f"the answer is {'a text' if head else 'empty'}, and not the file")
     if not is_dated:
         raise Interrupted("the answer is not what such a file begins with")

@@ -1,15 +1,15 @@
 """The one rule for a shard that cannot be read: only data known to be bad is skipped.
 
-That is a shard whose bytes arrived and are damaged, and a name among few in a pattern that has no file. Any other
-shard is one that a manifest lists, or that was there. Its absence is the trouble of its store or mount, and may pass.
+That is a shard whose bytes arrived and are damaged, and a hole: a name among few in a pattern that had no file when
+they were first looked for. The absence of any other shard is the trouble of its store or mount, and may pass.
 """
 
 import os
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import filterfalse, groupby
 
 from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError
 from wdspipe.storage import urls
@@ -19,69 +19,41 @@ from wdspipe.storage.retry import holds_for_a_while
 from wdspipe.storage.streams import ChangedError
 from wdspipe.threads import map_in_threads
 
-_SPOT_CHECKS = 32
+_MOST_ASKED, _MOST_ASKED_OF_THE_HUB = 2000, 256
+"""Names that are asked for one by one. A pattern with more that no listing shows is taken to have no holes."""
 _LISTED_FOLDERS = 256
+_THREADS = 32
+_FEW_FILES = 32
 _REMEDY = "name only the shards that are there, as with *.tar, or pass Storage(skip_missing=True)"
 
 
-@dataclass
+@dataclass(eq=False)
 class Pattern:
-    """Locations that the caller wrote out, with braces or in a list, so that nothing says that each has a file.
+    """Locations that the caller wrote out, with braces or in a list, so that nothing says that each has a file."""
 
-    Attributes:
-        spread: some from all over the pattern, by which a store's holes are counted.
-        holes: those that are known to have no file.
-    """
+    names: Sequence[str]
+    holes: frozenset[str] | None = None
 
-    spread: Sequence[str]
-    holes: set[str] = field(default_factory=set)
-
-    def is_hole(self, url: str, storage: Storage) -> bool:
-        """Whether a location that was not found is one of few, and never had a file."""
-        if storage.remote.last_seen(url):
-            return False
-        is_doubted = url not in self.holes and not urls.is_local(url)
-        if is_doubted and holds_for_a_while(lambda: self._is_one_of_few(url, storage)):
-            self.holes.add(url)
-        return url in self.holes
-
-    def _is_one_of_few(self, url: str, storage: Storage) -> bool:
-        """It is asked for last, since the store may have come back while the others were."""
-        found = map_in_threads(storage.remote.exists, self.spread, _SPOT_CHECKS)
-        return _are_few(found.count(False), len(found)) and not storage.remote.exists(url)
+    def find_holes(self, storage: Storage) -> frozenset[str]:
+        """The first look that finds few settles them. While many names are absent, none is a hole."""
+        if self.holes is None:
+            self.holes = _holes_in_store(self.names, storage)
+        return self.holes or frozenset()
 
 
 def patterns_of(locations: Sequence[str], storage: Storage) -> dict[str, Pattern]:
-    """The pattern of each location: those of its folder, or for one that is alone there, all of them.
+    """The pattern of each location that may be a hole. No store is asked.
 
     Raises:
-        NotFoundError: many are local, and do not exist. No store is asked.
+        NotFoundError: many are local, and do not exist.
     """
+    if storage.skip_missing:
+        return {}
     absent = _absent_locally(locations)
-    if not storage.skip_missing and absent and not _are_few(len(absent), len(locations)):
+    if absent and not _are_few(absent, locations):
         raise NotFoundError(f"{absent[0]} does not exist, nor do {len(absent) - 1:,} more of the shards: {_REMEDY}")
-    patterns = dict.fromkeys(absent, Pattern((), set(absent)))
-    remote = [url for url in locations if not urls.is_local(url)]
-    everything = Pattern(_spread(remote))
-    folders = defaultdict(list)
-    for url in remote:
-        folders[urls.parent(url)].append(url)
-    for names in folders.values():
-        patterns |= dict.fromkeys(names, Pattern(_spread(names)) if len(names) > 1 else everything)
-    return patterns
-
-
-def listed_among(locations: Sequence[str], storage: Storage) -> set[str]:
-    """Those that a listing of their folder shows. HTTP has none, and a store may refuse to give one."""
-    folders = {urls.parent(url) for url in locations if urls.scheme(url) and not urls.is_http(url)}
-
-    def files(folder: str) -> list[str]:
-        with suppress(DeniedError, NotFoundError, RefusedError):
-            return storage.files(folder)
-        return []
-
-    listings = map_in_threads(files, sorted(folders)[:_LISTED_FOLDERS], _SPOT_CHECKS)
-    return {url for listing in listings for url in listing}.intersection(locations)
+    remote = [url for url in locations if not urls.is_local(url) and not urls.is_pipe(url)]
+    return dict.fromkeys(absent, Pattern((), frozenset(absent))) | dict.fromkeys(remote, Pattern(remote))
 
 
 def raise_unless_skippable(error: StorageError, url: str, storage: Storage, pattern: Pattern | None) -> None:
@@ -96,7 +68,8 @@ def raise_unless_skippable(error: StorageError, url: str, storage: Storage, patt
     is_absent = isinstance(error, NotFoundError)
     if not is_absent and not isinstance(error, DeniedError | RefusedError):
         return
-    if storage.skip_missing or (is_absent and pattern and pattern.is_hole(url, storage)):
+    is_unseen = is_absent and not storage.remote.last_seen(url)
+    if storage.skip_missing or (is_unseen and pattern and url in pattern.find_holes(storage)):
         return
     # A store that has served nothing yet more likely got a wrong address or wrong credentials.
     if not urls.is_local(url) and not storage.remote.has_served:
@@ -107,13 +80,37 @@ def raise_unless_skippable(error: StorageError, url: str, storage: Storage, patt
     raise Unavailable(str(error), f"If it is gone for good, {_REMEDY}" if is_absent else "")
 
 
-def _are_few(holes: int, names: int) -> bool:
-    """Three or a tenth, and never more than half."""
-    return holes <= min(max(3, names // 10), names // 2)
+def _holes_in_store(names: Sequence[str], storage: Storage) -> frozenset[str] | None:
+    """Names that stay absent for some seconds while the others answer. None if those are many."""
+    remote = storage.remote
+
+    def list_folder(folder: str) -> None:
+        with suppress(DeniedError, NotFoundError, RefusedError):
+            storage.files(folder)
+
+    def absent() -> list[str]:
+        unseen = list(filterfalse(remote.last_seen, names))
+        found = map_in_threads(remote.exists, unseen, _THREADS)
+        return [url for url, exists in zip(unseen, found, strict=True) if not exists]
+
+    folders = sorted({urls.parent(url) for url in names if not urls.is_http(url)})
+    map_in_threads(list_folder, folders[:_LISTED_FOLDERS], _THREADS)
+    most = _MOST_ASKED_OF_THE_HUB if "/resolve/" in names[0] else _MOST_ASKED  # The Hub limits calls.
+    if sum(not remote.last_seen(url) for url in names) > most:
+        return frozenset()
+    if not _are_few(absent(), names):
+        return None
+    if not holds_for_a_while(lambda: bool(absent())):
+        return frozenset()
+    # The store may have gone down during the look, or have come back since: so a witness first, and then the rest.
+    return frozenset(absent()) if remote.exists(next(filter(remote.last_seen, names))) else None
 
 
-def _spread(locations: Sequence[str]) -> Sequence[str]:
-    return locations[:: len(locations) // _SPOT_CHECKS + 1]
+def _are_few(holes: Sequence[str], names: Sequence[str]) -> bool:
+    """Three or a tenth, and never more than half: of all the names, and of those in each folder that has several."""
+    lacking, named = Counter(map(urls.parent, holes)), Counter(map(urls.parent, names))
+    counts = [(len(holes), len(names)), *((lacking[folder], n) for folder, n in named.items() if n > 1)]
+    return all(absent <= min(max(3, count // 10), count // 2) for absent, count in counts)
 
 
 def _absent_locally(locations: Sequence[str]) -> list[str]:
@@ -122,6 +119,6 @@ def _absent_locally(locations: Sequence[str]) -> list[str]:
     for folder, neighbours in groupby(filter(urls.is_local, locations), lambda path: path[: path.rfind("/") + 1]):
         paths, listed = list(neighbours), set[str]()
         with suppress(OSError):
-            listed.update(os.listdir(folder) if len(paths) > _SPOT_CHECKS else ())
+            listed.update(os.listdir(folder) if len(paths) > _FEW_FILES else ())
         absent += [path for path in paths if path[len(folder) :] not in listed and not os.path.exists(path)]
     return absent

@@ -1,6 +1,7 @@
 """Reading remote files for one set of shards: which client serves a location, and which versions were seen."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from wdspipe.errors import DeniedError, NotFoundError
 from wdspipe.storage import urls
-from wdspipe.storage.heads import HEAD_BYTES
+from wdspipe.storage.heads import HEAD_BYTES, SHARD_FILE
 from wdspipe.storage.retry import retry
 from wdspipe.storage.streams import Pin, RemoteFile, ResumingStream, Version
 
@@ -80,7 +81,7 @@ class Remote:
         return self._persist(url, partial(self._ask, url, self._timeout))
 
     def last_seen(self, url: str) -> Version | None:
-        """What the latest reply said of the file. No store is asked."""
+        """What the latest reply or listing said of the file. No store is asked."""
         return self._versions[url][0] if url in self._versions else None
 
     def exists(self, url: str) -> bool:
@@ -94,8 +95,11 @@ class Remote:
         return self._persist(url, self._stored(url, self._timeout).is_folder)
 
     def glob(self, pattern: str) -> dict[str, int]:
-        """The files that match, with their sizes."""
-        return self._persist(pattern, self._stored(pattern, self._timeout).glob)
+        """The files that match, with their sizes. Shards among them count as seen."""
+        sizes = self._persist(pattern, self._stored(pattern, self._timeout).glob)
+        for url in filter(SHARD_FILE.search, sizes):
+            self._versions.setdefault(url, (Version(sizes[url]), -math.inf))
+        return sizes
 
     def _persist(self, url: str, action: Callable[[], T]) -> T:
         return retry(action, url, self._retries, has_served=self.has_served)
@@ -109,7 +113,8 @@ class Remote:
 
     def _note_version(self, url: str, version: Version) -> None:
         self.has_served = True
-        if version == Version():
+        if version == Version():  # It tells only that the file is there.
+            self._versions.setdefault(url, (version, -math.inf))
             return
         if url in self._versions and self._versions[url][0].differs(version) and url not in self._replaced:
             self._replaced.add(url)

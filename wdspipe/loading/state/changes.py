@@ -14,7 +14,15 @@ from wdspipe.storage import urls
 _FIXED_SETTINGS = ("seed", "shuffle", "resampled")
 _OF_CONTENT = ("shard contents", "shard indexes", "shard heads", "shard ends")
 _OF_NAMES = ("shard names", "first shard", "last shard")
-_OPAQUE = (*_OF_CONTENT, "shard names", "shard counts", "selected samples", "joined columns", "tokenizer")
+_OPAQUE = (
+    *_OF_CONTENT,
+    "shard names",
+    "shard counts",
+    "shard sizes",
+    "selected samples",
+    "joined columns",
+    "tokenizer",
+)
 _SAME_PLACES = ("joined columns",)
 """These alter what samples hold, but not where they are."""
 _MOST_NAMED = 12

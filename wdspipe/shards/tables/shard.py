@@ -4,6 +4,7 @@ import copy
 import os
 import posixpath
 from abc import abstractmethod
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,6 @@ from wdspipe.shards.tables.member_map import KEY, AsStored, MemberMap
 from wdspipe.shards.tables.roles import Schema, is_file_struct, items_in
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-from wdspipe.storage.retry import holds_for_a_while
 
 
 class CorruptShard(StorageError):
@@ -30,8 +30,7 @@ class TableShard(Shard):
     """
 
     schema = Schema()
-    _gives_rows = _has_lacked_a_file = False
-    _last_file: str | None = None
+    _gives_rows = _has_had_a_file = False
 
     def __init__(self, url: str, storage: Storage) -> None:
         super().__init__(url, storage)
@@ -85,32 +84,32 @@ class TableShard(Shard):
         return Damage(self.label, reason, str(detail).strip().partition("\n")[0], key=self._key(position))
 
     def _beside(self, path: str) -> bytes | None:
-        """A file that a row names. Data may open nothing outside the shard's own folder."""
+        """A file that a row names. Data may open nothing outside the shard's own folder.
+
+        The table lists it as a manifest lists a shard, so it is waited for unless it is known to be gone.
+        """
         folder = urls.parent(self.url)
         path = posixpath.normpath(path.replace("\\", "/").removeprefix(f"{folder}/"))
         if path.startswith("/") or path.partition("/")[0] in (".", "..") or ":" in path or "\0" in path:
             return None
         url = urls.join(folder, path)
-        data = self._read_beside(url)
-        if data is None:
-            # While a table's files are all absent, doubting each would take for ever.
-            is_doubted = self._last_file or not self._has_lacked_a_file
-            if is_doubted and not (urls.is_local(url) or self.storage.skip_missing):
-                holds_for_a_while(lambda: not self.storage.remote.exists(url))
-            # If a file that was there is away too, this raises, and its store or mount is waited for.
-            self.storage.stat(url if self.storage.remote.last_seen(url) else self._last_file or self.url)
-            data = self._read_beside(url)
-        if data is None:
-            self._has_lacked_a_file = True
-            return None
-        self._last_file = url
-        return data if len(data) <= limits.MEMBER_BYTES.value else None
-
-    def _read_beside(self, url: str) -> bytes | None:
-        if urls.is_local(url) and not os.path.isfile(url):
+        if urls.is_local(url) and not os.path.isfile(url) and self._is_gone(url):
             return None
         try:
             with self.storage.open(url) as file:
-                return file.read(limits.MEMBER_BYTES.value + 1)
+                data = file.read(limits.MEMBER_BYTES.value + 1)
         except (NotFoundError, DeniedError):
-            return None
+            if self.storage.skip_missing:
+                return None
+            raise
+        self._has_had_a_file = True
+        return data if len(data) <= limits.MEMBER_BYTES.value else None
+
+    def _is_gone(self, path: str) -> bool:
+        """Whether its folder holds other files, or never came with the table. A mount that is down leaves it empty."""
+        folder = os.path.dirname(path)
+        if not self._has_had_a_file and not os.path.lexists(folder):
+            return os.path.exists(self.url)
+        with suppress(OSError), os.scandir(folder) as entries:
+            return any(entries)
+        return False

@@ -30,6 +30,8 @@ from wdspipe.storage import urls
 
 logger = logging.getLogger("wdspipe")
 
+_ALTERED = "checksum mismatch"
+
 
 class TarShard(Shard):
     """With `leaves_videos`, it gives samples whose videos are read only when they are asked for."""
@@ -145,7 +147,7 @@ class TarShard(Shard):
                 if is_remote and len(data) == size:  # The cache may be to blame.
                     (data,) = self._stretches({position: record}, index.header.shard_size)
                 if len(data) == size and checksum(data) != expected:
-                    self.index.choose()  # It raises if the shard has other samples.
+                    self.index.choose(is_suspect=True)  # It raises if the shard has other samples.
                 yield position, self._verified(tar, record, data)
 
     def _take(self, positions: Sequence[int], members: Members) -> list[RawSample | Damage]:
@@ -158,7 +160,8 @@ class TarShard(Shard):
             if not any(isinstance(entry, Damage) for entry in first):
                 return first
             taken = dict(zip(positions, first, strict=True))
-        has_changed = self.index.choose()
+        reasons = {entry.reason for entry in taken.values() if isinstance(entry, Damage)}
+        has_changed = self.index.choose(is_suspect=_ALTERED in reasons)
         again = [at for at in positions if has_changed or at not in taken or isinstance(taken[at], Damage)]
         try:
             taken.update(zip(again, self._take_by_index(again), strict=True))
@@ -235,7 +238,7 @@ class TarShard(Shard):
         elif len(data) < record.size:
             reason, detail = "cut shard", "it ends before this sample does"
         else:
-            reason, detail = "checksum mismatch", "the sample's bytes are not those that were indexed"
+            reason, detail = _ALTERED, "the sample's bytes are not those that were indexed"
         parts = checked_size(data[:BLOCK]) is not None and split_name(name_of(data).decode(errors="replace"))
         return Damage(self.label, reason, detail, 1, parts[0] if parts else None, record.offset, record.size)
 

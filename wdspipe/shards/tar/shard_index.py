@@ -49,6 +49,7 @@ class ShardIndex:
         self._shard, self.url = shard, url
         self.made: Index | None = None
         self.shard_size = 0
+        self._is_suspect = False  # A sample's bytes were not those that were indexed.
         self._is_stored_useless = False
         self._chosen_for: object = None  # The versions of the shard and of its stored index at the last choice.
         self._bytes_taken = 0
@@ -81,8 +82,10 @@ class ShardIndex:
         self.made, self._chosen_for = survey.index, versions
         return survey.count
 
-    def choose(self) -> bool:
+    def choose(self, *, is_suspect: bool = False) -> bool:
         """Choose between the stored index and a made one. False if neither file has changed since the last time.
+
+        A shard `is_suspect` once a sample has failed its checksum, and all its samples are then compared.
 
         Raises:
             ChangedError: the shard has other samples, so positions in it have lost their meaning.
@@ -91,8 +94,9 @@ class ShardIndex:
 
         recent_indexes.drop(self)
         versions, shard = self._versions(), self._shard
-        if versions == self._chosen_for:
+        if versions == self._chosen_for and self._is_suspect >= is_suspect:
             return False
+        self._is_suspect |= is_suspect
         try:
             self.load(probe=True)
             self.made, self._is_stored_useless, self._chosen_for = None, False, versions
@@ -183,14 +187,14 @@ class ShardIndex:
             return any(record.offset + record.size > end for record in index)
 
     def _has_other_samples(self, index: Index) -> bool:
-        """The shard is read through only if a probe fails. One is of the last sample, which any shift reaches."""
+        """It is read through if it is suspect, or a probe fails. One is of the last sample, which any shift reaches."""
         url, storage = self._shard.url, self._shard.storage
         if storage.size(url) != index.header.shard_size:
             return False
         backwards = range(index.header.count)[:: -(index.header.count // _PROBED_SAMPLES + 1)]
         probes = [each for each in index.records_at(backwards[::-1]) if not (each.damaged or each.is_too_large)]
         with storage.ranges(url, cache=False) as read:
-            if all(checksum(read(probe.offset, probe.size)) == probe.checksum for probe in probes):
+            if not self._is_suspect and all(checksum(read(each.offset, each.size)) == each.checksum for each in probes):
                 return False
         storage.forget(url)
         survey = survey_tar(url, storage)
