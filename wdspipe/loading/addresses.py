@@ -122,7 +122,7 @@ def _make_pieces(source: LocatedSource, steps: TaskSteps, addresses: list[Addres
             if isinstance(sample, Damage):
                 raise DataError(f"the batch cannot be made again: {sample}")
             try:
-                whole = steps.prepare_one(BlockSample(0, address.shard, address.position, sample), address.pass_number)
+                whole = steps.prepare(BlockSample(0, address.shard, address.position, sample), address.pass_number)
                 piece = pieces[address] = steps.cut(whole, address.start, address.stop)
                 piece.item = steps.task.load(piece.item)
             except Skip as skip:

@@ -122,7 +122,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
                 rng = rng_of(self._seed, self.epoch, 0, number, stored_position)
                 return as_sample(sample, self._columns, self._transform, rng)
             steps = TaskSteps(task, self._columns, self._seed, 0, self._name, self._transform)
-            whole = steps.prepare_one(BlockSample(0, number, stored_position, sample), self.epoch)
+            whole = steps.prepare(BlockSample(0, number, stored_position, sample), self.epoch)
             rows = pack_rows([whole], steps, None)
             for (piece,) in rows:
                 piece.item = task.load(piece.item)

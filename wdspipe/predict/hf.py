@@ -11,12 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from wdspipe.curate.predictions import marked_image, true_regions
-from wdspipe.errors import DataError, Skip, UsageError, check_choice, check_count, require
+from wdspipe.errors import DataError, Skip, check_choice, check_count, require
 from wdspipe.loading.dataset import Dataset
 from wdspipe.media.geometry import Size, View
 from wdspipe.predict.questions import questions_of
-from wdspipe.samples.box_styles import BoxStyle, as_box_style
-from wdspipe.samples.logits import DETECTOR_TOKENIZER, LogitReader
+from wdspipe.samples.box_styles import BoxStyle
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.turns import Conversation
 from wdspipe.shards.finding.lost_manifests import locate_whole
@@ -29,8 +28,7 @@ from wdspipe.tasks.encoding import BREAK, unmarked
 from wdspipe.tasks.models.families import family_of
 from wdspipe.tasks.models.family import Family
 from wdspipe.tasks.models.generation import askable, split_off_answer
-from wdspipe.tasks.models.script import Script
-from wdspipe.tasks.models.wording import PROMPTS, Wording
+from wdspipe.tasks.models.wording import Wording
 
 logger = logging.getLogger("wdspipe")
 
@@ -70,7 +68,7 @@ def to_hf(
     check_choice("grounding", grounding, ("caption", "refer", "detect", "region", "point"))
     check_count("seed", seed, least=0)
     family = None if processor is None else family_of(processor)
-    rows_of = _Rows(form, grounding, family, _script(family, box_style, grounding, prompts, system))
+    rows_of = _Rows(form, grounding, family, Wording(family, box_style, grounding, prompts, system))
     found = locate_whole(shards, storage)
     starts = accumulate((shard.count_samples() for shard in found), initial=0)
     rows: list[dict[str, Any]] = []
@@ -94,32 +92,18 @@ def to_hf(
     return datasets.Dataset.from_list(rows).with_transform(_Decoder(Dataset(shards, storage=storage)))
 
 
-def _script(family: Family | None, style: Any, grounding: str, prompts: Any, system: str | None) -> Script:
-    def check_regions() -> None:
-        if family:
-            family.vision.check_follows_regions()
-        elif style is None or wording.style.needs_size:
-            raise UsageError("the samples have boxes or points: give processor=, or a box_style= that is not in pixels")
-
-    special = family.vocabulary.special | {family.vision.token} if family else {"<image>"}
-    added = {token.content for token in family.tokenizer.added_tokens_decoder.values()} if family else set()
-    questions = {**PROMPTS, **(family.prompts if family else {}), **(prompts or {})}
-    wording = Wording(as_box_style(style or (family or Family).box_style), grounding, questions, special, added)
-    return Script(wording, check_regions, LogitReader(DETECTOR_TOKENIZER), system)
-
-
 @dataclass(frozen=True)
 class _Rows:
     form: str
     grounding: str
     family: Family | None
-    script: Script
+    wording: Wording
 
     def __call__(self, whole: Sample, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
         whole.check()
         views = [self._view(image.size) for image in whole.images]
         for _, sample in questions_of(askable(whole) if self.form == "prompt" else whole, self.grounding):
-            messages, tools = self.script.messages(sample, views, rng, Counter())
+            messages, tools = self.wording.messages(sample, views, rng, Counter())
             if tools:
                 raise Skip("tools")
             prompt, answer = split_off_answer(messages)
@@ -148,8 +132,8 @@ class _Rows:
     def _pair(self, pair: Conversation | None, chosen: Sequence[Message], views: Sequence[View]) -> dict[str, Any]:
         if not (pair and pair.rejected):
             raise Skip("no rejected answer")
-        worse, _ = self.script.wording.of_conversation(replace(pair, turns=pair.rejected), views, Counter())
-        better, rejected = _typed(chosen), _typed(self.script.with_system(worse))
+        worse, _ = self.wording.of_conversation(replace(pair, turns=pair.rejected), views, Counter())
+        better, rejected = _typed(chosen), _typed(worse)
         shared = next((at for at, turns in enumerate(zip(better, rejected, strict=False)) if turns[0] != turns[1]), 0)
         if not shared or any(part["type"] != "text" for turn in better[shared:] for part in turn["content"]):
             raise Skip("no common prompt", "the answers are the same, or the images come after they part")

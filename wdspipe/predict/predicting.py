@@ -23,9 +23,8 @@ from wdspipe.tasks.items import Tokenized
 from wdspipe.tasks.models.checking import check_packing
 from wdspipe.tasks.models.task import ModelInputs
 from wdspipe.tasks.options import build_task
-from wdspipe.tasks.packing import Sizes, pack_all
+from wdspipe.tasks.packing import pack_all
 from wdspipe.tasks.rows import NO_LABEL
-from wdspipe.tasks.task import attempt_each
 
 
 class _Question(NamedTuple):
@@ -81,7 +80,7 @@ class Predictor(ABC):
         return task
 
     def __call__(self, samples: Sequence[Sample]) -> list[Any]:
-        asked = attempt_each(self._questions, samples)
+        asked = list(map(self._attempt, samples))
         questions = [question for own in asked if not isinstance(own, Skip) for question in own]
         buckets: dict[Any, list[int]] = defaultdict(list)
         for number, question in enumerate(questions):
@@ -94,6 +93,12 @@ class Predictor(ABC):
                     results.update(zip(own, self._run([questions[number] for number in own]), strict=True))
         in_order = (results[number] for number in range(len(questions)))
         return [own if isinstance(own, Skip) else self._columns([next(in_order) for _ in own]) for own in asked]
+
+    def _attempt(self, sample: Sample) -> list[_Question] | Skip:
+        try:
+            return self._questions(sample)
+        except Skip as skip:
+            return skip.with_traceback(None)  # Or a cycle would hold the samples.
 
     def _questions(self, sample: Sample) -> list[_Question]:
         """Draws depend on the key alone, so that a selection's samples get the questions that they had in the set."""
@@ -167,7 +172,7 @@ class Losses(Predictor):
         if task.max_length is None:
             return ([at] for at in range(len(items)))
         lengths, costs = list(map(task.length, items)), list(map(task.cost, items))
-        return iter(pack_all(Sizes(lengths, task.max_length, lengths, costs, task.max_cost)))
+        return iter(pack_all(lengths, task.max_length, costs, task.max_cost))
 
     def _run(self, questions: list[_Question]) -> list[tuple[float, int]]:
         batch = self._batch([[question.item for question in questions]])

@@ -48,6 +48,11 @@ class Message(NamedTuple):
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
+def answered(*question: str | MediumPart, answer: str = "Yes") -> list[Message]:
+    """One exchange that is no sample's, with which to try a template or a model."""
+    return [Message("user", question), Message("assistant", [answer], learned=True)]
+
+
 class Chat:
     """Words conversations by a template, or without one as LLaVA does.
 
@@ -146,7 +151,7 @@ class Chat:
         """What the template prints before reasoning, and not before a bare answer. The model must learn to write it."""
         openings = []
         for answer in "<think>Hm.</think>Yes", "Yes":
-            turns = [self._turn(Message("user", [_PROBE])), self._turn(Message("assistant", [answer], learned=True))]
+            turns = list(map(self._turn, answered(_PROBE, answer=answer)))
             with suppress(BadSample):
                 openings.append(self._by_template(turns, ()).partition(LEARNED)[0])
         return openings[0].removeprefix(commonprefix(openings)) if openings else ""  # noqa: RUF071

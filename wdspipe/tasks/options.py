@@ -1,7 +1,8 @@
-"""A task's options as JSON data, from a mix's file or the command line."""
+"""A task's options that are data: JSON from a mix's file or the command line, and sentences with fields."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from string import Formatter
 from typing import Any
 
 import wdspipe
@@ -43,6 +44,18 @@ def with_options(task: Task[Any, Any], options: Mapping[str, Any], where: str) -
     if not is_as_built:
         raise UsageError(f"{where} needs the loader's task as it was built, and not a copied or altered one")
     return build_task(type(task), arguments, keywords, options, where)
+
+
+def checked_fields(what: str, sentence: str, known: Collection[str]) -> set[str]:
+    """The `{fields}` of a user's sentence, which `what` names in messages. Raises `UsageError` for unknown ones."""
+    try:
+        fields = {field for _, field, _, _ in Formatter().parse(sentence) if field is not None}
+    except ValueError as error:
+        raise UsageError(f"{what} cannot be filled: {error}") from None
+    if unknown := fields.difference(known):
+        allowed = "only " + ", ".join(f"{{{field}}}" for field in known) if known else "no field"
+        raise UsageError(f"{what} uses {{{min(unknown)}}}, but may use {allowed}; write {{{{ for {{")
+    return fields
 
 
 def _is_option(parameter: inspect.Parameter) -> bool:

@@ -52,10 +52,12 @@ def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-def pack_within_cost(
-    lengths: Sequence[int], capacity: int, costs: Sequence[int], max_cost: int, *, in_order: bool
+def pack_all(
+    lengths: Sequence[int], capacity: int, costs: Sequence[int], max_cost: int | None, *, in_order: bool = False
 ) -> list[list[int]]:
-    """Rows that keep a second bound too. Unless `in_order`, the bulkiest go first, into the first row with room."""
+    """Rows that keep a second bound too, if there is one. The bulkiest then go first, into the first row with room."""
+    if max_cost is None:
+        return (pack_in_order if in_order else pack_tightly)(lengths, capacity)
     order: Sequence[int] = range(len(lengths))
     if not in_order:
         order = sorted(order, key=lambda index: -max(lengths[index] / capacity, costs[index] / max_cost))
@@ -73,16 +75,9 @@ def pack_within_cost(
     return rows
 
 
-def pack_all(sizes: Sizes) -> list[list[int]]:
-    """As few rows as can be found, whatever their work."""
-    if sizes.max_cost is None:
-        return pack_tightly(sizes.lengths, sizes.capacity)
-    return pack_within_cost(sizes.lengths, sizes.capacity, sizes.costs, sizes.max_cost, in_order=False)
-
-
 def pack_evenly(sizes: Sizes) -> list[list[int]]:
     """As few rows as can be found, and of equal work if that takes no more."""
-    tight = pack_all(sizes)
+    tight = pack_all(sizes.lengths, sizes.capacity, sizes.costs, sizes.max_cost)
     even, left_over = _deal(sizes, len(tight))
     return tight if left_over else even
 

@@ -2,12 +2,11 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from wdspipe.errors import Skip
 from wdspipe.samples.sample import Sample
 
 Item = TypeVar("Item")
@@ -59,10 +58,6 @@ class Task(ABC, Generic[Item, Result]):
     @abstractmethod
     def prepare(self, sample: Sample, rng: np.random.Generator) -> Item:
         """The cheap work, done for a block of samples at a time. Leave images as bytes."""
-
-    def prepare_many(self, samples: Sequence[Sample], rngs: Sequence[np.random.Generator]) -> list[Item | Skip]:
-        """What `prepare` gives or raises for each. A task overrides this only to get the same result sooner."""
-        return attempt_each(self.prepare, samples, rngs)
 
     def length(self, item: Item) -> int:
         """How much of a row the item takes."""
@@ -135,14 +130,3 @@ def overrides(task: Task[Any, Any], method: str) -> bool:
 def floats_come_first(task: Task[Any, Any]) -> bool:
     """Whether a batch may become floats, or move to a device, before `finish`. A user's own gets it as collated."""
     return str(getattr(task.finish, "__module__", "")).startswith("wdspipe.")
-
-
-def attempt_each(step: Callable[..., Result], values: Iterable[Any], *others: Iterable[Any]) -> list[Result | Skip]:
-    """As `map`, but a `Skip` that the step raises becomes that value's result, and one among the values stays."""
-    results: list[Result | Skip] = []
-    for value, *more in zip(values, *others, strict=True):
-        try:
-            results.append(value if isinstance(value, Skip) else step(value, *more))
-        except Skip as skip:
-            results.append(skip.with_traceback(None))  # Or a cycle would hold the samples.
-    return results

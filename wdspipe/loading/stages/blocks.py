@@ -41,13 +41,15 @@ class BlockPacker:
     def prepare(self, block: Block, contents: BlockContents, faults: Counters) -> list[RowPiece]:
         """The block's pieces. Of a sample whose start was delivered before the block was opened, only the rest."""
         pieces = []
-        prepared = self.steps.prepare(contents.samples, block.start // self.plan.units)
-        for stored, piece in zip(contents.samples, prepared, strict=True):
+        for stored in contents.samples:
             delivered = block.earlier_cuts.get(stored.slot)
-            if isinstance(piece, Skip):
+            try:
+                piece = self.steps.prepare(stored, block.start // self.plan.units)
+            except Skip as skip:
                 if delivered is None:
-                    self.count_skip(faults, piece, stored.shard, stored.sample["__key__"])
-            elif delivered is None:
+                    self.count_skip(faults, skip, stored.shard, stored.sample["__key__"])
+                continue
+            if delivered is None:
                 if self._shares_rows:
                     piece.stored_bytes = stored_bytes(stored.sample)
                 pieces.append(piece)

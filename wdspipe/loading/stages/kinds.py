@@ -23,7 +23,7 @@ from wdspipe.loading.positions import RankLayout, RankState, ReaderState, Source
 from wdspipe.loading.ranks import Tally
 from wdspipe.loading.shuffling import seed_of, spread
 from wdspipe.loading.stages.rows import PackedRow, SourceRows
-from wdspipe.tasks.packing import Sizes, pack_all
+from wdspipe.tasks.packing import pack_all
 
 _CHECKED_EVERY = 16
 _SHARE_TOLERANCE, _SHARE_SAMPLES = 0.02, 10_000
@@ -183,8 +183,8 @@ def _mixed_row_length(config: LoaderConfig, measured: dict[int, list[_Measured]]
         for row in islice(cycle(rows), round(_PACKED_SAMPLES * counts[place] / sum(counts.values())))
     ]
     task, lengths = config.sources[next(iter(measured))].task, [sample.length for sample in samples]
-    sizes = Sizes(lengths, task.max_length or 1, lengths, [sample.cost for sample in samples], task.max_cost)
-    return sum(lengths) / max(len(pack_all(sizes)), 1)
+    rows = pack_all(lengths, task.max_length or 1, [sample.cost for sample in samples], task.max_cost)
+    return sum(lengths) / max(len(rows), 1)
 
 
 def _mean(values: list[int]) -> float:

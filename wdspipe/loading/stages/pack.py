@@ -8,7 +8,7 @@ from wdspipe.loading.plans.blocks import Block
 from wdspipe.loading.plans.plan import Plan
 from wdspipe.loading.shuffling import seed_of, shuffled
 from wdspipe.loading.stages.prepare import RowPiece, TaskSteps
-from wdspipe.tasks.packing import pack_in_order, pack_tightly, pack_within_cost
+from wdspipe.tasks.packing import pack_all
 from wdspipe.tasks.task import Task
 
 
@@ -46,11 +46,8 @@ def digest_of_rows(rows: list[list[RowPiece]]) -> int:
 
 
 def _pack(pieces: list[RowPiece], task: Task[object, object], capacity: int, *, in_order: bool) -> list[list[int]]:
-    lengths = [piece.length for piece in pieces]
-    if task.max_cost is None:
-        return (pack_in_order if in_order else pack_tightly)(lengths, capacity)
-    costs = [task.cost(piece.item) for piece in pieces]
-    return pack_within_cost(lengths, capacity, costs, task.max_cost, in_order=in_order)
+    costs = [] if task.max_cost is None else [task.cost(piece.item) for piece in pieces]
+    return pack_all([piece.length for piece in pieces], capacity, costs, task.max_cost, in_order=in_order)
 
 
 def _fill(pieces: list[RowPiece], steps: TaskSteps, capacity: int) -> Iterator[list[RowPiece]]:

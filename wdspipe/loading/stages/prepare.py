@@ -2,9 +2,8 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +18,7 @@ from wdspipe.samples.transforms import Transform, transformed
 from wdspipe.shards.shard import RawSample, Shard
 from wdspipe.shards.tar.unread import stored_bytes
 from wdspipe.tasks.batches import keys_of, label_batch
-from wdspipe.tasks.task import Task, attempt_each, overrides
-
-_PREPARED_TOGETHER = 64
+from wdspipe.tasks.task import Task, overrides
 
 
 class Address(NamedTuple):
@@ -96,27 +93,25 @@ class TaskSteps:
         self._has_length = self.task.max_length is not None or overrides(self.task, "length")
         self._has_buckets = overrides(self.task, "bucket") or self.task.groups_by_length
 
-    def prepare(self, samples: Sequence[BlockSample], pass_number: int) -> Iterator[RowPiece | Skip]:
-        """Each sample as a piece, or why the task leaves it out or it fits no row.
+    def prepare(self, stored: BlockSample, pass_number: int) -> RowPiece:
+        """Raises `Skip` if the sample is left out, or fits no row.
 
         Draws depend on where a sample is stored: keys may repeat, and ranks and workers change on a resume.
         """
-        for first in range(0, len(samples), _PREPARED_TOGETHER):
-            some = samples[first : first + _PREPARED_TOGETHER]
-            rngs = [rng_of(self.seed, pass_number, self.number, stored.shard, stored.position) for stored in some]
-            given = attempt_each(self._sample, some, rngs)
-            usable = [(sample, rng) for sample, rng in zip(given, rngs, strict=True) if isinstance(sample, Sample)]
-            changes = attempt_each(_digest_of_changes, given, some) if self.transform else [0] * len(some)
-            prepared = iter(self.task.prepare_many([sample for sample, _ in usable], [rng for _, rng in usable]))
-            items = [sample if isinstance(sample, Skip) else next(prepared) for sample in given]
-            yield from attempt_each(partial(self._piece, pass_number), items, some, changes)
-
-    def prepare_one(self, stored: BlockSample, pass_number: int) -> RowPiece:
-        """Raises `Skip`."""
-        (whole,) = self.prepare([stored], pass_number)
-        if isinstance(whole, Skip):
-            raise whole
-        return whole
+        task, (slot, shard, position, raw) = self.task, stored
+        rng = rng_of(self.seed, pass_number, self.number, shard, position)
+        sample = as_sample(raw, self.columns, self.transform, rng)
+        changes = _digest_of_changes(sample, stored) if self.transform else 0
+        item = task.prepare(sample, rng)
+        tokens = int(task.length(item)) if self._has_length else 0
+        if task.max_length is not None and tokens > task.max_length and not task.splits:
+            raise Skip("too long", f"{tokens:,} does not fit a row of {task.max_length:,}")
+        if task.max_cost is not None and (cost := task.cost(item)) > task.max_cost:
+            raise Skip("too large", f"its cost of {cost:,} is above a row's {task.max_cost:,}")
+        key, length = raw["__key__"], 1 if task.max_length is None else tokens
+        bucket, size = (task.bucket(item), stored_bytes(raw)) if self._has_buckets else (None, 0)
+        place = self.name, self.number, pass_number, shard, position, slot
+        return RowPiece(*place, key, item, length, tokens, bucket, size, changes)
 
     def split(self, piece: RowPiece, length: int) -> tuple[RowPiece, RowPiece]:
         """The piece's first `length`, and the rest."""
@@ -131,21 +126,6 @@ class TaskSteps:
         """The piece of a prepared sample that an address names."""
         piece = self.split(whole, start)[1] if start else whole
         return piece if stop is None else self.split(piece, stop - start)[0]
-
-    def _sample(self, stored: BlockSample, rng: np.random.Generator) -> Sample:
-        return as_sample(stored.sample, self.columns, self.transform, rng)
-
-    def _piece(self, pass_number: int, item: Any, stored: BlockSample, changes: int) -> RowPiece:
-        task, (slot, shard, position, sample) = self.task, stored
-        tokens = int(task.length(item)) if self._has_length else 0
-        if task.max_length is not None and tokens > task.max_length and not task.splits:
-            raise Skip("too long", f"{tokens:,} does not fit a row of {task.max_length:,}")
-        if task.max_cost is not None and (cost := task.cost(item)) > task.max_cost:
-            raise Skip("too large", f"its cost of {cost:,} is above a row's {task.max_cost:,}")
-        key, length = sample["__key__"], 1 if task.max_length is None else tokens
-        bucket, size = (task.bucket(item), stored_bytes(sample)) if self._has_buckets else (None, 0)
-        place = self.name, self.number, pass_number, shard, position, slot
-        return RowPiece(*place, key, item, length, tokens, bucket, size, changes)
 
 
 def _digest_of_changes(sample: Sample, stored: BlockSample) -> int:

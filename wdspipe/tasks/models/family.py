@@ -11,9 +11,8 @@ from xxhash import xxh3_64_hexdigest
 from wdspipe.tasks.chat import Chat, Message
 from wdspipe.tasks.encoding import BREAK, encode
 from wdspipe.tasks.items import ImageBlock, Tokenized
-from wdspipe.tasks.models.axes import with_three_axes
 from wdspipe.tasks.models.batch import ModelBatch, model_batch
-from wdspipe.tasks.models.isolation import Isolation
+from wdspipe.tasks.models.isolation import Isolation, with_three_axes
 from wdspipe.tasks.models.vision import Vision
 from wdspipe.tasks.rows import Layout, Rows
 from wdspipe.tasks.vocabulary import Vocabulary

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from wdspipe.errors import UsageError
+from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.rows import Layout, Rows
 
 PLAIN = {
@@ -91,6 +92,26 @@ class Isolation:
         bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
         ends, longest = torch.from_numpy(bounds), int(np.diff(bounds).max())
         return inputs | {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+
+
+def with_three_axes(batch: ModelBatch) -> torch.Tensor:
+    """`[4, rows, tokens]`: the plain positions, which keep samples apart, then time, height and width.
+
+    An image's tokens all stand at one time, and the text after a medium goes on from its greatest position.
+    """
+    positions = np.repeat(batch["position_ids"].numpy()[None], 4, axis=0)
+    for row, samples in enumerate(batch.rows):
+        for sample in samples:
+            axes = positions[1:, row, sample.start : sample.end]
+            for image in sample.images:
+                columns, rows = image.tiling.grid
+                for offset, moments in image.tiling.moments:
+                    places = np.indices((len(moments), rows, columns)).reshape(3, -1)
+                    places[0] = np.take(moments, places[0])
+                    start, count = image.start + offset, places.shape[1]
+                    axes[:, start : start + count] = axes[0, start] + places
+                    axes[:, start + count :] -= count - places.max() - 1
+    return torch.from_numpy(positions)
 
 
 def config_of(model: Any, tokenizer: Any) -> Any:

@@ -5,9 +5,6 @@ from collections.abc import Iterable, Sequence
 from wdspipe.errors import UsageError
 from wdspipe.samples.sample import Sample
 
-NONE = "There are none."
-"""The answer to a question about what is not there."""
-
 
 def checked_classes(classes: Iterable[str] | None) -> list[str]:
     names = list(classes or ())

@@ -16,12 +16,12 @@ from wdspipe.errors import BadSample, Skip, UsageError, check_choice, check_coun
 from wdspipe.media.augment import Augment, check_augment
 from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium
-from wdspipe.samples.box_styles import BoxStyle, as_box_style
+from wdspipe.samples.box_styles import BoxStyle
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.logits import DETECTOR_TOKENIZER, LogitReader
 from wdspipe.samples.sample import Sample, as_sample
 from wdspipe.shards.shard import RawSample
-from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, Message
+from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, Message, answered
 from wdspipe.tasks.encoding import shortened
 from wdspipe.tasks.items import ImageBlock, Tokenized, TokenTask
 from wdspipe.tasks.models.batch import ModelBatch, remembered
@@ -30,8 +30,6 @@ from wdspipe.tasks.models.documents import as_one_turn
 from wdspipe.tasks.models.families import family_of
 from wdspipe.tasks.models.generation import as_prompts, askable, split_off_answer, with_stand_in
 from wdspipe.tasks.models.isolation import CannotPackError, Isolation, config_of, isolation_of
-from wdspipe.tasks.models.negatives import checked_classes
-from wdspipe.tasks.models.script import Script
 from wdspipe.tasks.models.shrinking import shrunk_to_fit
 from wdspipe.tasks.models.videos.fitting import with_videos_placed
 from wdspipe.tasks.models.videos.task_side import MODELS, Videos
@@ -110,10 +108,6 @@ class ModelInputs(TokenTask[ModelBatch]):
         check_probability("text_threshold", text_threshold)
         check_choice("overflow", overflow, ("cut", "shrink"))
         check_augment(augment)
-        if not isinstance(system, str | None):
-            raise UsageError(f"system must be the prompt's text, not {system!r:.80}")
-        if not isinstance(prompts, Mapping | None):
-            raise UsageError(f"prompts must map any of {', '.join(PROMPTS)} to questions, not be {prompts!r:.80}")
         self._family = family = family_of(processor, image_tokens)
         if family.is_chat and not family.template:
             raise UsageError(
@@ -126,17 +120,12 @@ class ModelInputs(TokenTask[ModelBatch]):
             self.bucket = self._videos.bucket  # type: ignore[method-assign]
         if generate and not family.pads_prompts:
             self.bucket = self.length  # type: ignore[method-assign]
-        self._wording = Wording(
-            as_box_style(family.box_style if box_style is None else box_style),
-            grounding,
-            {**PROMPTS, **family.prompts, **(prompts or {})},
-            family.vocabulary.special | {family.vision.token, *([self._videos.token] if self._videos else [])},
-            {token.content for token in family.tokenizer.added_tokens_decoder.values()},
-        )
-        self._system, self._augment, self._shrinks = system or None, augment, overflow == "shrink"
-        self._negatives = checked_classes(negatives)
         reader = LogitReader(detector_tokenizer, box_threshold, text_threshold)
-        self._script = Script(self._wording, family.vision.check_follows_regions, reader, self._system, self._negatives)
+        video_token = self._videos.token if self._videos else None
+        self._wording = Wording(
+            family, box_style, grounding, prompts, system, negatives=negatives, reader=reader, video_token=video_token
+        )
+        self._augment, self._shrinks = augment, overflow == "shrink"
         self._generates = bool(generate)
         self._thresholds = {"box_threshold": box_threshold, "text_threshold": text_threshold}
         self._row_length, self._exact = int(max_length), bool(exact)
@@ -224,7 +213,7 @@ class ModelInputs(TokenTask[ModelBatch]):
         """For a model that runs its vision tower once for the images and once more for the videos."""
         if not self._videos or self._videos.kind.key in self._decoys:
             return {}
-        text = self._family.write([Message("user", [VIDEO_PART]), Message("assistant", ["Yes"], learned=True)])
+        text = self._family.write(answered(VIDEO_PART))
         item = self._family.tokenize("", *self._videos.with_smallest(text), Counter(), sys.maxsize)
         return {self._videos.kind.key: as_decoy(self.load(item))}
 
@@ -239,8 +228,7 @@ class ModelInputs(TokenTask[ModelBatch]):
         """
         vision = self._family.vision
         image = vision.plan(medium, min(vision.some_tilings(), key=lambda one: one.patches), exact=False)
-        messages = [Message("user", [lead, IMAGE_PART, prompt]), Message("assistant", [answer], learned=True)]
-        return self._item("", self._family.write(self._script.with_system(messages)), [image], Counter())
+        return self._item("", self._text(answered(lead, IMAGE_PART, prompt, answer=answer)), [image], Counter())
 
     def to_floats(self, batch: ModelBatch) -> ModelBatch:
         if isinstance(batch.get("pixel_values"), list):
@@ -266,9 +254,9 @@ class ModelInputs(TokenTask[ModelBatch]):
             "prompts": {form: texts for form, texts in self.prompts.items() if texts not in _LATER_PROMPTS},
             "video": self._video and [self._video.fps, self._video.max_frames],
             "overflow": "shrink" if self._shrinks else None,
-            "system": self._system,
+            "system": self._wording.system,
             "augment": self._augment and self._augment.settings(),
-            "negatives": self._negatives or None,
+            "negatives": self._wording.negatives or None,
             "max_images": self._max_images,
             "max_patches": self._max_patches,
             "rendering": [str(getattr(images, name, None)) for name in _RENDERING] + [self._exact],
@@ -312,7 +300,7 @@ class ModelInputs(TokenTask[ModelBatch]):
         vision, notes = self._family.vision, notes.copy()
         tiled = [(image, vision.tiling(image.size)) if scale == 1 else vision.shrunk(image, scale) for image in images]
         blocks = [vision.plan(image, tiling, exact=self._exact and scale == 1) for image, tiling in tiled]
-        messages, tools = self._script.messages(sample, [block.plan.region_view for block in blocks], rng, notes)
+        messages, tools = self._wording.messages(sample, [block.plan.region_view for block in blocks], rng, notes)
         prompt, reference = split_off_answer(messages) if self._generates else (messages, "")
         text = self._text(with_stand_in(prompt) if self._generates else messages, tools)
         if self._videos and sample.videos:
@@ -331,7 +319,7 @@ class ModelInputs(TokenTask[ModelBatch]):
             return shortened(part, self._family.vocabulary, self._row_length) if isinstance(part, str) else part
 
         messages = [message._replace(parts=list(map(short, message.parts))) for message in messages]
-        return self._family.write(self._script.with_system(messages), tools)
+        return self._family.write(self._wording.with_system(messages), tools)
 
     def _item(self, key: str, text: str, images: list[ImageBlock], notes: Counter[str]) -> Tokenized:
         item = self._family.tokenize(key, text, images, notes, self._row_length)
@@ -348,10 +336,8 @@ class ModelInputs(TokenTask[ModelBatch]):
             vision.check_knows_sizes(f"the box style {self.box_style.name}")
         if self._shrinks and not vision.knows_lengths:
             vision.check_knows_sizes('overflow="shrink"')
-        if self._negatives and self._wording.weights.keys().isdisjoint(["refer", "detect", "point"]):
-            raise UsageError('negatives are asked for only with grounding="refer", "detect" or "point"')
-        if self._system:
-            self._check_system(self._system)
+        if self._wording.system:
+            self._check_system(self._wording.system)
         for form in ("plain", *self._wording.weights):
             for prompt in self.prompts[form]:
                 try:
@@ -370,9 +356,10 @@ class ModelInputs(TokenTask[ModelBatch]):
                     ) from None
 
     def _check_system(self, prompt: str) -> None:
-        exchange = [Message("user", [IMAGE_PART, "?"]), Message("assistant", ["Yes"], learned=True)]
         with suppress(BadSample):
-            if self._family.is_chat and prompt.strip() in self._family.write(self._script.with_system(exchange)):
+            if self._family.is_chat and prompt.strip() in self._family.write(
+                self._wording.with_system(answered(IMAGE_PART, "?"))
+            ):
                 return
         raise UsageError(
             "the model has no chat template that prints a system prompt: put it into prompts, or the turns"

@@ -1,25 +1,29 @@
-"""A caption, its marks or a stored conversation, as the messages that a model is taught."""
+"""`Wording`: a sample of any kind, as the messages that a model is taught."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from wdspipe.errors import Skip, UsageError, check_choice
-from wdspipe.media.boxes import Boxes, Points
+from wdspipe.media.boxes import Boxes, Points, has_area
 from wdspipe.media.geometry import Size, View
-from wdspipe.samples.box_styles import STYLES, BoxStyle
-from wdspipe.samples.phrases import OUT_OF_FRAME, Phrase
+from wdspipe.samples.box_styles import STYLES, BoxStyle, as_box_style
+from wdspipe.samples.logits import LogitReader
+from wdspipe.samples.phrases import OUT_OF_FRAME, Phrase, find_phrases
 from wdspipe.samples.regions import Region
+from wdspipe.samples.sample import Sample, caption_of
 from wdspipe.samples.turns import Conversation
 from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, MediumPart, Message
 from wdspipe.tasks.encoding import Guard, whole
-from wdspipe.tasks.models.negatives import NONE
-from wdspipe.tasks.wording import TurnWording, checked_fields
+from wdspipe.tasks.models.family import Family
+from wdspipe.tasks.models.negatives import absent_from, checked_classes
+from wdspipe.tasks.options import checked_fields
+from wdspipe.tasks.turns import TurnWording
 
 FORMS = ("caption", "refer", "detect", "region", "point")
 PROMPTS = {
@@ -32,125 +36,147 @@ PROMPTS = {
     "video": "Describe the video.",
 }
 _FIELDS = {"caption": ["caption"], "refer": ["phrase"], "detect": ["phrases"], "region": ["box"], "point": ["phrase"]}
+_NONE = "There are none."
+"""The answer to a question about what is not there."""
 _NEGATIVE_SHARE = 0.25
 """Of the questions about an image with marks, how many ask only for what is absent."""
-
-
-class Marks(NamedTuple):
-    """What can be asked about a caption's first image.
-
-    Attributes:
-        phrases: those with boxes, which are in the model's frame.
-        pointed: those with points, as stored.
-        absent: classes that the image does not have.
-        is_boxed: its boxes are known, even if there are none.
-    """
-
-    phrases: Sequence[Phrase]
-    pointed: Sequence[Region]
-    absent: Sequence[str]
-    is_boxed: bool
 
 
 class Wording:
     """Writes questions and answers. All text that comes from data is guarded, so it cannot forge a token.
 
     Args:
-        special: the tokens that data must not forge.
-        added: all tokens that the tokenizer never splits.
+        family: None where the model is not known. The other arguments are those of `ModelInputs`.
+        video_token: one more that data must not forge.
     """
 
     def __init__(
         self,
-        style: BoxStyle,
+        family: Family | None,
+        box_style: str | BoxStyle | None,
         grounding: str | Mapping[str, float],
-        prompts: Mapping[str, str | Sequence[str]],
-        special: set[str],
-        added: set[str],
+        prompts: Mapping[str, str | Sequence[str]] | None,
+        system: str | None,
+        *,
+        negatives: Iterable[str] | None = None,
+        reader: LogitReader | None = None,
+        video_token: str | None = None,
     ) -> None:
-        self.style = style
+        if not isinstance(system, str | None):
+            raise UsageError(f"system must be the prompt's text, not {system!r:.80}")
+        if not isinstance(prompts, Mapping | None):
+            raise UsageError(f"prompts must map any of {', '.join(PROMPTS)} to questions, not be {prompts!r:.80}")
+        usual = family or Family
+        self.style = as_box_style(usual.box_style if box_style is None else box_style)
         self.weights = _checked_weights(grounding)
-        self.prompts = {form: _checked_prompts(form, texts) for form, texts in prompts.items()}
-        of_boxes = re.compile("|".join(each.tokens for each in (style, *STYLES.values())))
-        box_tokens = set(filter(of_boxes.fullmatch, added))
+        questions = {**PROMPTS, **usual.prompts, **(prompts or {})}
+        self.prompts = {form: _checked_prompts(form, texts) for form, texts in questions.items()}
+        self.system, self.negatives = system or None, checked_classes(negatives)
+        if self.negatives and self.weights.keys().isdisjoint(["refer", "detect", "point"]):
+            raise UsageError('negatives are asked for only with grounding="refer", "detect" or "point"')
+        self._family, self._has_own_style, self._reader = family, box_style is not None, reader or LogitReader()
+
+        special, box_tokens = {Family.image_token}, set()
+        if family:
+            special = family.vocabulary.special | {family.vision.token, video_token or family.vision.token}
+            of_boxes = re.compile("|".join(each.tokens for each in (self.style, *STYLES.values())))
+            added = (token.content for token in family.tokenizer.added_tokens_decoder.values())
+            box_tokens = set(filter(of_boxes.fullmatch, added))
         self._guard = Guard(special | box_tokens)
-        self._turns = TurnWording(style, self._guard, Guard(special - box_tokens))
+        self._turns = TurnWording(self.style, self._guard, Guard(special - box_tokens))
 
-    def of_text(self, text: str, notes: Counter[str]) -> list[Message]:
-        if not text.strip():
+    def messages(
+        self, sample: Sample, views: Sequence[View], rng: np.random.Generator, notes: Counter[str]
+    ) -> tuple[Sequence[Message], Sequence[Any]]:
+        """Its messages and tools, with marks in the frames of `views`, which has one for each image."""
+        if sample.conversation:
+            if sample.regions:
+                self._check_regions()
+            return self.of_conversation(sample.conversation, views, notes)
+        caption = sample.caption or "" if sample.pointed else caption_of(sample)
+        if sample.videos:
+            if sample.regions:
+                raise Skip("boxes beside a video", "a caption's marks are asked for only where it has no video")
+            question, answer = _one_of(self.prompts["video"], rng).format(), self._plain(caption, notes)
+        elif views:
+            question, answer = self._about_image(sample, caption, views[0], rng, notes)
+        else:
+            return [Message("assistant", [self._plain(caption, notes)], learned=True)], ()
+        asked = Message("user", [*[IMAGE_PART] * len(views), *[VIDEO_PART] * len(sample.videos), question])
+        return self.with_system([asked, Message("assistant", [answer], learned=True)]), ()
+
+    def of_conversation(
+        self, conversation: Conversation, views: Sequence[View], notes: Counter[str]
+    ) -> tuple[Sequence[Message], Sequence[Any]]:
+        """Its messages and its tools."""
+        messages = list(map(_without_lines_at_images, self._turns.messages(conversation, views, notes)))
+        return self.with_system(messages), self._turns.tools(conversation, notes)
+
+    def with_system(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """A single message is a document, and has no roles."""
+        is_wanted = self.system and len(messages) > 1 and messages[0].role != "system"
+        return [Message("system", [str(self.system)]), *messages] if is_wanted else messages
+
+    def _check_regions(self) -> None:
+        """Raises `UsageError` if marks cannot be written in the model's frame."""
+        if self._family:
+            self._family.vision.check_follows_regions()
+        elif not self._has_own_style or self.style.needs_size:
+            raise UsageError("the samples have boxes or points: give processor=, or a box_style= that is not in pixels")
+
+    def _plain(self, text: str, notes: Counter[str]) -> str:
+        if not (guarded := self._guard(text.strip(), notes)):
             raise Skip("empty text", "there is nothing to learn")
-        return [Message("assistant", [self._guard(text.strip(), notes)], learned=True)]
+        return guarded
 
-    def of_video(
-        self, caption: str, images: int, videos: int, rng: np.random.Generator, notes: Counter[str]
-    ) -> list[Message]:
-        question = _one_of(self.prompts["video"], rng).format()
-        asked = Message("user", [*[IMAGE_PART] * images, *[VIDEO_PART] * videos, question])
-        return [asked, *self.of_text(caption, notes)]
-
-    def of_caption(
-        self,
-        caption: str,
-        marks: Marks,
-        views: Sequence[View],
-        rng: np.random.Generator,
-        notes: Counter[str],
-    ) -> list[Message]:
-        """One question about all the images, and its answer. The boxes are in the frame of the first."""
-        size, phrases, absent = views[0].size, marks.phrases, marks.absent
+    def _about_image(
+        self, sample: Sample, caption: str, view: View, rng: np.random.Generator, notes: Counter[str]
+    ) -> tuple[str, str]:
+        """One question and its answer. The marks are those of the first image, whose view is given."""
+        size, phrases = view.size, self._phrases(sample, caption, view, notes)
+        absent = absent_from(sample, self.negatives)
         named = self._by_words(caption, phrases, notes)
-        pointed = self._seen_points(marks.pointed, views[0], notes)
-        form = self._draw_form(marks, bool(pointed), rng)
+        pointed = self._seen_points(sample.pointed, view, notes)
+        form = self._draw_form(sample, bool(phrases), bool(pointed), bool(absent), rng)
         prompt = _one_of(self.prompts[form], rng)
         guarded = self._guard(caption.strip(), notes)
         if pointed and form != "point" and "point" not in self.weights:
             notes["points not asked for"] = 1
         present = pointed if form == "point" else named
         if form == "plain":
-            if not guarded:
-                raise Skip("empty text", "there is nothing to learn")
-            question, answer = prompt.format(), guarded
-        elif absent and form in ("refer", "detect", "point") and (not present or rng.random() < _NEGATIVE_SHARE):
+            return prompt.format(), self._plain(caption, notes)
+        if absent and form in ("refer", "detect", "point") and (not present or rng.random() < _NEGATIVE_SHARE):
             asked_for = _some_of(absent, max(len(present), 1) if form == "detect" else 1, rng)
-            question, answer = prompt.format(phrase=asked_for[0], phrases=" ; ".join(asked_for)), NONE
-        elif form == "point":
+            return prompt.format(phrase=asked_for[0], phrases=" ; ".join(asked_for)), _NONE
+        if form == "point":
             words, points = _one_of(pointed, rng)
-            question = prompt.format(phrase=words)
-            answer = whole(self.style.write_points(words, points, size)) if len(points) else NONE
-        elif form == "caption" and "{caption}" in prompt:
-            question, answer = prompt.format(caption=guarded), whole(self.style.write_list(named, size))
-        elif form == "caption":
-            question, answer = prompt.format(), "".join(self._inline(caption, phrases, size, notes)).strip()
-        elif form == "detect":
+            answer = whole(self.style.write_points(words, points, size)) if len(points) else _NONE
+            return prompt.format(phrase=words), answer
+        if form == "caption" and "{caption}" in prompt:
+            return prompt.format(caption=guarded), whole(self.style.write_list(named, size))
+        if form == "caption":
+            return prompt.format(), "".join(self._inline(caption, phrases, size, notes)).strip()
+        if form == "detect":
             asked_for = [words for words, _ in named]
             for name in _some_of(absent, len(named), rng) if absent else ():
                 asked_for.insert(rng.integers(len(asked_for) + 1), name)
-            question = prompt.format(phrases=" ; ".join(asked_for))
-            answer = whole(self.style.write_list(named, size))
-        elif form == "refer":
+            return prompt.format(phrases=" ; ".join(asked_for)), whole(self.style.write_list(named, size))
+        if form == "refer":
             words, boxes = _one_of(named, rng)
-            question, answer = prompt.format(phrase=words), whole(self.style.write(words, boxes, size))
-        else:
-            # "Two dogs" is no good name for one box, so it serves only where there is nothing else.
-            answer, boxes = _one_of([pair for pair in named if len(pair[1]) == 1] or named, rng)
-            box = boxes[None, rng.integers(len(boxes))]
-            question = prompt.format(box=whole(self.style.write_inline("", box, size)))
-        asked = Message("user", [*[IMAGE_PART] * len(views), question])
-        return [asked, Message("assistant", [answer], learned=True)]
+            return prompt.format(phrase=words), whole(self.style.write(words, boxes, size))
+        # "Two dogs" is no good name for one box, so it serves only where there is nothing else.
+        words, boxes = _one_of([pair for pair in named if len(pair[1]) == 1] or named, rng)
+        box = boxes[None, rng.integers(len(boxes))]
+        return prompt.format(box=whole(self.style.write_inline("", box, size))), words
 
-    def of_conversation(
-        self, conversation: Conversation, views: Sequence[View], notes: Counter[str]
-    ) -> tuple[list[Message], Sequence[Any]]:
-        """Its messages and its tools."""
-        messages = self._turns.messages(conversation, views, notes)
-        return list(map(_without_lines_at_images, messages)), self._turns.tools(conversation, notes)
-
-    def _draw_form(self, marks: Marks, has_points: bool, rng: np.random.Generator) -> str:
-        """One of the wanted forms that the marks allow. Points are asked for anyway where there are no boxes."""
-        allowed = set(FORMS).difference(["point"]) if marks.phrases else set()
-        if marks.absent and marks.is_boxed:
+    def _draw_form(
+        self, sample: Sample, has_boxes: bool, has_points: bool, has_absent: bool, rng: np.random.Generator
+    ) -> str:
+        """One of the wanted forms that the seen marks allow. Points are asked for anyway where there are no boxes."""
+        allowed = set(FORMS).difference(["point"]) if has_boxes else set()
+        if has_absent and sample.annotation is not None:
             allowed |= {"refer", "detect"}
-        if has_points or (marks.absent and not (marks.phrases or marks.pointed)):
+        if has_points or (has_absent and not (has_boxes or sample.pointed)):
             allowed.add("point")
         if weights := {form: weight for form, weight in self.weights.items() if form in allowed}:
             drawn = rng.random() * sum(weights.values())
@@ -158,14 +184,29 @@ class Wording:
             return next((form for form, total in reached if drawn < total), list(weights)[-1])
         if has_points:
             return "point"
-        if marks.phrases or marks.pointed:
+        if has_boxes or sample.pointed:
             raise Skip("no points", "it has none that the model would see")
         return "plain"
+
+    def _phrases(self, sample: Sample, caption: str, view: View, notes: Counter[str]) -> list[Phrase]:
+        """Those with boxes, which are in the model's frame."""
+        annotation = sample.annotation
+        if annotation is None or not len(annotation.corners):
+            return []
+        self._check_regions()
+        corners = view.move(annotation.corners)
+        found = find_phrases(caption, annotation, self._reader, corners=corners)
+        phrases = [phrase for phrase in found if caption[phrase.start : phrase.end].strip()]
+        if annotation.logits is None:  # Most of a detector's boxes are never meant to be used.
+            seen, used = int(has_area(corners).sum()), sum(len(phrase.boxes) for phrase in phrases)
+            notes += Counter({OUT_OF_FRAME: len(corners) - seen, "box without a phrase": seen - used})
+        return phrases
 
     def _seen_points(self, regions: Sequence[Region], view: View, notes: Counter[str]) -> list[tuple[str, Points]]:
         """Each phrase with all its points in the frame. One that has lost them all is not said to have none."""
         named: dict[str, list[Points]] = {}
         for region in regions:
+            self._check_regions()
             seen = region.seen_in(view)
             notes += Counter({OUT_OF_FRAME: region.marks - seen.marks})
             if region.phrase.strip() and (seen.marks or not region.marks):

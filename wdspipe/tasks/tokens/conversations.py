@@ -15,11 +15,11 @@ from wdspipe.samples.markers import IMAGE
 from wdspipe.samples.members import members
 from wdspipe.samples.sample import as_sample
 from wdspipe.shards.shard import RawSample
-from wdspipe.tasks.chat import IMAGE_PART, Chat, Message
+from wdspipe.tasks.chat import IMAGE_PART, Chat, answered
 from wdspipe.tasks.encoding import encode
 from wdspipe.tasks.items import ImageBlock, Tiling, Tokenized
 from wdspipe.tasks.tokens.captions import Captions
-from wdspipe.tasks.wording import TurnWording, has_marks_as_text
+from wdspipe.tasks.turns import TurnWording, has_marks_as_text
 
 logger = logging.getLogger("wdspipe")
 
@@ -72,7 +72,7 @@ class Conversations(Captions):
         except UsageError as error:  # Most conversations have no boxes, and any processor serves for those.
             logger.warning("a conversation with boxes would stop the run: %s", error)
         try:
-            text = self._chat.write([Message("user", [IMAGE_PART]), Message("assistant", ["Yes"], learned=True)])
+            text = self._chat.write(answered(IMAGE_PART))
         except BadSample as fault:
             raise UsageError(f"{fault.detail}; set tokenizer.chat_template to another, or to None") from None
         before_answer = encode("", text, self._vocabulary, Counter()).learned.argmax() + self._image_tokens + 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from wdspipe.errors import Skip, check_count, check_probability
 from wdspipe.media.augment import Leeway
-from wdspipe.media.medium import Plan
+from wdspipe.media.geometry import View
 from wdspipe.media.processors import ImageProcessor
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, read_annotation
 from wdspipe.samples.expansion import DEFAULT_MODEL, Parser, SpacyParser, expand_span
@@ -25,12 +25,11 @@ from wdspipe.samples.members import IMAGE_MEMBERS
 from wdspipe.samples.phrases import MOST_BOXES, find_phrases
 from wdspipe.samples.regions import Span
 from wdspipe.samples.relations import Relations
-from wdspipe.samples.sample import Sample, as_sample, caption_of
+from wdspipe.samples.sample import as_sample, caption_of
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.encoding import FORGED
 from wdspipe.tasks.items import Ids, Tokenized
-from wdspipe.tasks.task import attempt_each
 from wdspipe.tasks.tokens.captions import Captions
 
 logger = logging.getLogger("wdspipe")
@@ -44,19 +43,6 @@ class RelationBatch(TokenBatch):
     """`relations` has a list for each row, and in that a list for each image, which holds its record or nothing."""
 
     relations: list[list[list[dict[str, Any]]]]
-
-
-@dataclass(slots=True)
-class _Draft:
-    """A sample between the steps of `prepare`. `text` is its caption, and later that with the markup."""
-
-    sample: Sample
-    rng: np.random.Generator
-    plan: Plan
-    annotation: Annotation | None
-    text: str
-    notes: Counter[str]
-    marked: Sequence[Marked] = ()
 
 
 class GroundedCaptions(Captions):
@@ -141,15 +127,31 @@ class GroundedCaptions(Captions):
         self._boxless_samples = 0
 
     def prepare(self, sample: RawSample, rng: np.random.Generator) -> Tokenized:
-        draft = self._mark_up(self._read(sample, rng))
-        return self._fit(self._tokenize(draft), draft)
+        sample = as_sample(sample)
+        image, caption = sample.only_image(), caption_of(sample)
+        annotation = read_annotation(sample, caption, trusted=self._trust_pickles)
+        if annotation is not None and annotation.is_region:
+            caption = caption.strip()
+        leeway = partial(leeway_under, sample.key, caption, annotation.corners if annotation else None)
+        if self._relations is not None:  # Their words and boxes are looked up later.
+            leeway = partial(Leeway, sample.key, may_flip=False, may_crop=False)
+        plan = self._images.plan(image, rng, leeway, has_regions=True)
 
-    def prepare_many(self, samples: Sequence[Sample], rngs: Sequence[np.random.Generator]) -> list[Tokenized | Skip]:
-        """All samples take one step before any takes the next, so that each step's code stays in the CPU's caches."""
-        if getattr(self.prepare, "__func__", None) is not GroundedCaptions.prepare:
-            return super().prepare_many(samples, rngs)
-        drafts = attempt_each(self._mark_up, attempt_each(self._read, samples, rngs))
-        return attempt_each(self._fit, attempt_each(self._tokenize, drafts), drafts)
+        notes: Counter[str] = Counter()
+        text, marked = self._mark_up(caption, annotation, plan.region_view, rng, notes)
+        item = self._encode(
+            sample.key, without_marker_spaces(text) if self._drop_marker_spaces else text, notes, [plan]
+        )
+        if len(item.ids) > self._room:
+            item.wholes = self._markup_spans(item.ids, marked)
+            item.cut(self._room)
+            marked = marked[: len(item.wholes)]
+        item.groups = [phrase.group for phrase in marked if phrase.group is not None]
+        if self._only_grounded and not item.groups:
+            raise Skip("not grounded", "only_grounded_sample is on")
+        if self._relations is not None:
+            item.relations = self._relations.find(sample["__url__"], item.key, plan.region_view.move, item.notes)
+        return self._ended(item)
 
     def collate(self, rows: list[list[Tokenized]]) -> TokenBatch:
         if self._boxless_rows_last:
@@ -181,64 +183,25 @@ class GroundedCaptions(Captions):
     def batch_shape(self) -> Any:
         return super().batch_shape(), self._boxless_rows_last, self._relations is None
 
-    def _read(self, sample: RawSample, rng: np.random.Generator) -> _Draft:
-        sample = as_sample(sample)
-        image, caption = sample.only_image(), caption_of(sample)
-        annotation = read_annotation(sample, caption, trusted=self._trust_pickles)
-        if annotation is not None and annotation.is_region:
-            caption = caption.strip()
-        leeway = partial(leeway_under, sample.key, caption, annotation.corners if annotation else None)
-        if self._relations is not None:  # Their words and boxes are looked up later.
-            leeway = partial(Leeway, sample.key, may_flip=False, may_crop=False)
-        plan = self._images.plan(image, rng, leeway, has_regions=True)
-        return _Draft(sample, rng, plan, annotation, caption, Counter())
-
-    def _mark_up(self, draft: _Draft) -> _Draft:
-        caption, annotation, rng = draft.text, draft.annotation, draft.rng
-        draft.text = self._guard(caption, draft.notes)
+    def _mark_up(
+        self, caption: str, annotation: Annotation | None, view: View, rng: np.random.Generator, notes: Counter[str]
+    ) -> tuple[str, Sequence[Marked]]:
+        """The guarded caption with its markup, and the phrases that have any."""
+        text = self._guard(caption, notes)
         if annotation is None or not (annotation.is_region or rng.random() < self._prob_ground):
-            return draft
-        corners = draft.plan.region_view.move(annotation.corners)
+            return text, ()
+        find = partial(find_phrases, caption, annotation, self._reader, corners=view.move(annotation.corners))
         if annotation.is_region:
-            phrases = find_phrases(caption, annotation, self._reader, corners=corners, notes=draft.notes)
-            markup = replace(self._markup, use_format_v2=False)
+            phrases, markup = find(notes=notes), replace(self._markup, use_format_v2=False)
         else:
-            phrases = find_phrases(
-                caption,
-                annotation,
-                self._reader,
-                corners=corners,
-                expand=self._expander(caption, rng),
-                blanked=self._guard.spans(caption) if FORGED in draft.notes else (),
-                prompts=self._prompts,
-                notes=draft.notes,
-            )
+            blanked = self._guard.spans(caption) if FORGED in notes else ()
+            phrases = find(expand=self._expander(caption, rng), blanked=blanked, prompts=self._prompts, notes=notes)
             markup = self._markup
         for place, phrase in enumerate(phrases):
             if len(phrase.boxes) > MOST_BOXES:
-                draft.notes[f"box past a phrase's first {MOST_BOXES}"] += len(phrase.boxes) - MOST_BOXES
+                notes[f"box past a phrase's first {MOST_BOXES}"] += len(phrase.boxes) - MOST_BOXES
                 phrases[place] = phrase._replace(boxes=phrase.boxes[:MOST_BOXES])
-        draft.text, draft.marked = markup.apply(draft.text, phrases, rng.random)
-        return draft
-
-    def _tokenize(self, draft: _Draft) -> Tokenized:
-        text = without_marker_spaces(draft.text) if self._drop_marker_spaces else draft.text
-        return self._encode(draft.sample.key, text, draft.notes, [draft.plan])
-
-    def _fit(self, item: Tokenized, draft: _Draft) -> Tokenized:
-        """The item with its boxes, cut to a row."""
-        marked = draft.marked
-        if len(item.ids) > self._room:
-            item.wholes = self._markup_spans(item.ids, marked)
-            item.cut(self._room)
-            marked = marked[: len(item.wholes)]
-        item.groups = [phrase.group for phrase in marked if phrase.group is not None]
-        if self._only_grounded and not item.groups:
-            raise Skip("not grounded", "only_grounded_sample is on")
-        if self._relations is not None:
-            move = draft.plan.region_view.move
-            item.relations = self._relations.find(draft.sample["__url__"], item.key, move, item.notes)
-        return self._ended(item)
+        return markup.apply(text, phrases, rng.random)
 
     def _watch_for_box(self, batch: TokenBatch) -> None:
         """Warn once if the first samples have no box at all: the model would silently learn no grounding."""

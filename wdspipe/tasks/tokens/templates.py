@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from wdspipe.errors import UsageError
 from wdspipe.samples.markers import BOX, END_OF_OBJECT, MARKERS, OBJECT, PREBOX, PREVISUAL, VISUAL
-from wdspipe.tasks.wording import checked_fields
+from wdspipe.tasks.options import checked_fields
 
 RELATIONS, PEOPLE = "vg_relation", "pisc_relation_split"
 

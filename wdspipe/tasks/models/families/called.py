@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from wdspipe.errors import BadSample, UsageError
-from wdspipe.tasks.chat import IMAGE_PART, Chat, Message
+from wdspipe.tasks.chat import IMAGE_PART, Chat, answered
 from wdspipe.tasks.encoding import BREAK, encode, unmarked
 from wdspipe.tasks.items import Ids, ImageBlock, PlacedImage, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
@@ -96,10 +96,8 @@ class Called(Family):
         return chat
 
     def _exchange(self, images: int) -> str:
-        question = Message(
-            "user", ["Look:", *[IMAGE_PART] * images, "What is it?"] if images > 1 else [IMAGE_PART, "?"]
-        )
-        return self.write([question, Message("assistant", ["Yes"], learned=True)])
+        question: list[Any] = ["Look:", *[IMAGE_PART] * images, "What is it?"] if images > 1 else [IMAGE_PART, "?"]
+        return self.write(answered(*question))
 
     def _unmarked(self, marked: str) -> str:
         return unmarked(marked.removeprefix(self.chat.opening))

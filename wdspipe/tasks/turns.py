@@ -1,13 +1,12 @@
-"""A stored conversation as messages, and the check of a user's own sentences with fields."""
+"""`TurnWording`: a stored conversation as messages."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from string import Formatter
+from collections.abc import Sequence
 from typing import Any
 
-from wdspipe.errors import Skip, UsageError
+from wdspipe.errors import Skip
 from wdspipe.media.geometry import Size, View
 from wdspipe.samples.box_styles import ALL_STYLES, STYLES, BoxStyle
 from wdspipe.samples.json_marks import WRITTEN, awaits_value
@@ -15,7 +14,7 @@ from wdspipe.samples.members import checked_text
 from wdspipe.samples.phrases import OUT_OF_FRAME
 from wdspipe.samples.regions import Region, Span
 from wdspipe.samples.turns import Conversation, ImagePart, TurnPart, VideoPart
-from wdspipe.tasks.chat import IMAGE_PART, MediumPart, Message
+from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, MediumPart, Message
 from wdspipe.tasks.encoding import Guard, whole
 
 _POINT_STYLES = list({type(style.points): style.points for style in ALL_STYLES.values()}.values())
@@ -44,7 +43,7 @@ class TurnWording:
             if isinstance(part, ImagePart):
                 return IMAGE_PART
             if isinstance(part, VideoPart):
-                return MediumPart("video")
+                return VIDEO_PART
             return self._region(part, views, notes, str(before) if awaits_value(before) and not part.phrase else "")
 
         return [
@@ -99,18 +98,6 @@ class TurnWording:
         text = style.write("", region.boxes, size) if len(region.boxes) else style.write_points("", region.points, size)
         values = [found["numbers"] for found in WRITTEN.finditer(text)]
         return values[0] if len(values) == 1 else f"[{', '.join(values)}]"
-
-
-def checked_fields(what: str, sentence: str, known: Collection[str]) -> set[str]:
-    """The `{fields}` of a user's sentence, which `what` names in messages. Raises `UsageError` for unknown ones."""
-    try:
-        fields = {field for _, field, _, _ in Formatter().parse(sentence) if field is not None}
-    except ValueError as error:
-        raise UsageError(f"{what} cannot be filled: {error}") from None
-    if unknown := fields.difference(known):
-        allowed = "only " + ", ".join(f"{{{field}}}" for field in known) if known else "no field"
-        raise UsageError(f"{what} uses {{{min(unknown)}}}, but may use {allowed}; write {{{{ for {{")
-    return fields
 
 
 def has_marks_as_text(conversation: Conversation) -> bool:
