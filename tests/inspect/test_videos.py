@@ -72,6 +72,20 @@ def test_the_browser_plays_what_it_can_and_shows_a_strip_of_the_rest(shards, bro
 
 
 @pytest.mark.slow
+def test_the_browser_plays_frames_that_are_stored_as_jpegs(tmp_path, browser):  # noqa: F811
+    (source := tmp_path / "source").mkdir()
+    (source / "a.mp4").write_bytes(clip(6, 2, size=(720, 400)))
+    convert(source, tmp_path / "shards", workers=0, video_fps=2)
+    with served(tmp_path / "shards") as server:
+        page = browser.new_page()
+        page.goto(server.link)
+        page.locator(".card").click()
+        page.wait_for_function("() => document.querySelector('video')?.duration === 3")
+        assert page.evaluate("() => document.querySelector('video').videoWidth") > 600
+        page.close()
+
+
+@pytest.mark.slow
 def test_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "clips").mkdir()

@@ -192,6 +192,17 @@ def test_a_member_after_the_video_is_not_lost(shards, tmp_path):
     assert len(loaded(tmp_path / "other")[0]) == COUNT // 2
 
 
+def test_an_unread_video_can_be_written_or_taken_out(foreign, tmp_path):
+    task = Middle()
+    task.load = lambda item: item[0]
+    [sample] = next(iter(wdspipe.Loader(foreign, task, batch_size=1, num_workers=0, shuffle=False)))
+    assert "mp4" not in list(sample)
+    with wdspipe.Writer(tmp_path / "copy") as writer:
+        writer.write(sample)
+    assert next(iter(wdspipe.read(tmp_path / "copy")))["mp4"] == sample.pop("mp4")
+    assert ("mp4" in sample, sample.videos) == (False, [])
+
+
 def test_a_timeline_is_not_believed_of_another_video(shards):
     sample = next(iter(wdspipe.read(shards)))
     sample["mp4"] = clip(7)

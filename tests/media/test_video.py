@@ -104,7 +104,7 @@ def test_large_frames_far_apart_are_stills_that_any_reader_takes(rate, codec):
         assert container.streams[0].codec_context.name == codec
         plain = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     clipped = reopened(*cut(data, timeline.between(times[2], times[5])))
-    for frames in plain, video.frames()[0], video.frames(size=(90, 51))[0], StoredVideo(data).frames(size=64)[0]:
+    for frames in plain, video.frames()[0], video.frames(size=(90, 50))[0], StoredVideo(data).frames(size=64)[0]:
         assert numbers_of(frames) == list(range(8))
         assert np.abs(cells_of(frames[0])[3, 0] - RED).max() <= 5
     assert np.array_equal(clipped.frames(size=50)[0], video.frames(size=50)[0][2:5])

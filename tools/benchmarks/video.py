@@ -57,10 +57,15 @@ def run(bench: Bench) -> None:
             runner()  # Imports and first uses are not counted.
         bench.race(f"{FRAMES} frames of a clip {title}", "CPU ms", {name: _cpu(one) for name, one in runners.items()})
 
-    small, large = (_peak(shards) for shards in (bench.scratch / "video-3-shards-2", _large_shards(bench)))
-    bench.note(
-        f"Memory for loading videos of {LARGE_BYTES // 10**6} MB, beyond that for small ones", large - small, "MB"
-    )
+    small, large = _peak(bench.scratch / "video-3-shards-2"), _large_shards(bench)
+    (unlisted := bench.scratch / "video-unlisted").mkdir(exist_ok=True)
+    for tar in large.glob("*.tar"):
+        (unlisted / tar.name).unlink(missing_ok=True)
+        (unlisted / tar.name).hardlink_to(tar)
+    ways = {"": large, ", without an index": unlisted, ", from a command": f"pipe:cat {large}/*.tar"}
+    for way, shards in ways.items():
+        title = f"Memory for loading videos of {LARGE_BYTES // 10**6} MB{way}, beyond that for small ones"
+        bench.note(title, _peak(shards) - small, "MB")
 
 
 def _cpu(action: Callable[[], object]) -> Callable[[], float]:
@@ -145,7 +150,7 @@ def _megabytes(shards: Path) -> float:
     return sum(path.stat().st_size for path in shards.glob("*.tar")) / 10**6
 
 
-def _peak(shards: Path) -> float:
+def _peak(shards: Path | str) -> float:
     """The most megabytes that a process ever holds while it does a worker's job."""
     return float(measure_python("-m", __name__, shards).printed)
 

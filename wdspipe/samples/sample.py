@@ -322,6 +322,9 @@ class Sample(CachingDict, Displayed):
 
     def for_storing(self) -> "Sample":
         """The sample with members that mean the same once its joined columns can no longer be told from the rest."""
+        if UNREAD in self:
+            held = {name: value for name, value in self.items() if name != UNREAD}
+            return Sample(held | {name: self[name] for name in self[UNREAD]}).for_storing()
         if UNJOINED not in self:
             return self
         if self._document is not None:
