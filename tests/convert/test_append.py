@@ -231,3 +231,14 @@ def test_the_classes_of_appended_shards_take_the_numbers_of_the_set(tmp_path):
     append(tmp_path / "b-shards", tmp_path / "a-shards")
     numbers = [(sample["json"]["class"], sample["cls"]) for sample in samples_in(tmp_path / "a-shards")]
     assert numbers == [("cat", 0), ("dog", 1), ("ant", 2), ("cat", 0)]
+
+
+def test_a_takedown_is_not_undone_by_appending_the_source_again(tmp_path):
+    convert(captioned(tmp_path / "source", 4), tmp_path / "all", workers=0)
+    convert(
+        select(tmp_path / "all", tmp_path / "kept.selection", keys(tmp_path / "all")[1:]), tmp_path / "out", workers=0
+    )
+    files = tree(tmp_path / "out")
+    with pytest.raises(wdspipe.UsageError, match="taken out that would come back"):
+        append(captioned(tmp_path / "source", 6), tmp_path / "out")
+    assert tree(tmp_path / "out") == files

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import wdspipe
-from tests.convert.helpers import captioned, tree
+from tests.convert.helpers import captioned, put, tree
 from wdspipe.convert import convert
 from wdspipe.inspect.verify.verification import verify_sets
 
@@ -64,6 +64,7 @@ def captions(location):
 )
 def test_a_kill_shows_the_old_set_or_the_new_and_is_finished(tmp_path, monkeypatch, how, before, after, room):
     old, new, source = tmp_path / "old", tmp_path / "new", captioned(tmp_path / "second", 6, captions=2)
+    put(source, source.read_text().replace("caption 0", "caption 2"))  # None of its samples is the old set's.
     convert(captioned(tmp_path / "first", 6), old, workers=0, shard_samples=3, **before)
     settings = {"shard_samples": 6, how: True, **after}
     convert(source, shutil.copytree(old, new), workers=0, **settings)

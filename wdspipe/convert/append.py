@@ -174,12 +174,18 @@ class OldSamples:
             if options := _options_to_match(next(began, {}), job.settings):
                 likenesses[options].append(hashes[:, 1])
         self._label = out.label
+        self._may_overlap = settings.dedupe or not len(retired_keys(out.read, range(job.number)))
         self._identities = Hashes(identities)
         self._likenesses = {options: Hashes(hashes) for options, hashes in likenesses.items()}
 
     def holds(self, sample: Staged) -> bool:
-        """Raises `UsageError` where that cannot be told, since OUT has its like in another encoding."""
+        """Raises `UsageError` where it cannot be told what the source has gained."""
         if sample.identity in self._identities:
+            if not self._may_overlap:
+                raise UsageError(
+                    f"{self._label} holds some of this source, and has had samples taken out that would come back: "
+                    "append only the new rows, or pass --dedupe if the source no longer has those"
+                )
             return True
         for options, likenesses in self._likenesses.items():
             if sample.likeness in likenesses:
