@@ -97,9 +97,27 @@ def test_datasets_reads_the_parquet(awkward, tmp_path):
     import datasets
 
     turns = {"conversations": [{"from": "human", "value": "Hi?"}, {"from": "gpt", "value": "Yes."}], "topic": "x"}
-    talk = write_tar(tmp_path / "a.tar", [("a.json", json.dumps(turns).encode())])
+    talk = write_tar(tmp_path / "a.tar", [("a.json", json.dumps(turns).encode()), ("a.npy", b"\0array")])
     export_parquet(locate_sides([awkward, talk]), tmp_path / "out", Visits())
     files = sorted(map(str, (tmp_path / "out").glob("*.parquet")))
     first, *_, last = datasets.Dataset.from_parquet(files, cache_dir=str(tmp_path / "cache"))
     assert first["images"][0].size == (20, 40) and first["regions"][0]["boxes"] == [pytest.approx([0.1, 0.2, 0.5, 1])]
     assert json.loads(last["messages"])[1]["content"][0]["text"] == "Yes." and last["fields"] == '{"topic": "x"}'
+    assert (first["others"], last["others"]) == ([], [{"bytes": b"\0array", "path": "npy"}])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep_crowds", [False, True])
+def test_cocos_crowds_come_back_as_crowds(data, tmp_path, keep_crowds):
+    def crowds(path):
+        coco = json.loads(path.read_text())
+        names = {category["id"]: category["name"] for category in coco["categories"]}
+        found = sorted((names[row["category_id"]], row["bbox"]) for row in coco["annotations"] if row["iscrowd"])
+        return found, len(coco["annotations"])
+
+    source = data / "coco-tiny/annotations/instances_val2017.json"
+    convert(source, tmp_path / "shards", keep_crowds=keep_crowds)
+    report = export_boxes(locate_sides(tmp_path / "shards"), tmp_path / "out", "coco", Visits())
+    given, count = crowds(source)
+    assert given and crowds(tmp_path / "out" / SOURCES["coco"]) == ([] if keep_crowds else given, count)
+    assert bool(report.notes) == keep_crowds

@@ -266,3 +266,14 @@ def test_ground_and_export_write_to_a_store(dino, tmp_path, s3_server, monkeypat
     export(locate_sides("s3://ground/out"), "s3://ground/arrays", ExportSettings())
     arrays = np.load(io.BytesIO(wdspipe.Storage().read("s3://ground/arrays/train.npz")))
     assert arrays["captions"].tolist() == [f"Kite {i}" for i in range(10)]
+
+
+def test_every_column_of_a_table_is_copied(dino, tmp_path):
+    import pyarrow.parquet
+
+    row = {"image": picture(), "caption": "a dog", "Aesthetic score": 5.5, "url": "u", "Depth Map": b"\0\1"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row | {"json": '{"own": 1}'}]), tmp_path / "a.parquet")
+    ground(locate(tmp_path / "a.parquet"), tmp_path / "out", model=dino)
+    (sample,) = wdspipe.read(tmp_path / "out")
+    assert (sample.caption, sample["jpg"], sample["depth_map"]) == ("a dog", row["image"], b"\0\1")
+    assert sample.fields == {"Aesthetic score": 5.5, "url": "u", "own": 1}

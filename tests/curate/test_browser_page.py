@@ -257,3 +257,19 @@ def test_near_copies_show_what_the_command_does(visit, tmp_path):
     page.keyboard.press("Escape")
     page.locator("#grid .dropped").first.click()
     assert page.inner_text("#large .card:has(.stays) .key") == "copy13"
+
+
+def test_a_range_of_tags_goes_over_pages_in_the_order_shown(visit, tmp_path):
+    shards = write(tmp_path / "many", (grounded(n, json={"score": n * 7 % 130}) for n in range(130)), 130)
+    page = visit(shards)
+    page.select_option("#sort", "score")
+    page.wait_for_function("() => shown.cards[58].value === 58 && shown.cards[1].position !== 1")
+    page.locator("#grid .card").nth(58).locator(".mark").click()
+    has_tagged(page, 1)
+    page.fill("#page", "3")
+    page.press("#page", "Enter")
+    page.wait_for_function("() => shown.page === 2")
+    page.locator("#grid .card").nth(1).click(modifiers=["Shift"])
+    has_tagged(page, 2)
+    tagged = query(shards, "SELECT score FROM samples WHERE tag_marks ORDER BY score")
+    assert [row["score"] for row in tagged] == list(range(58, 122))

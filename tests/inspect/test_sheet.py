@@ -72,3 +72,12 @@ def test_awkward_samples_fit_a_sheet(monkeypatch, system_fonts):
 def test_a_font_that_cannot_be_read_is_named():
     with pytest.raises(UsageError, match=r"absent\.ttf"):
         sheet_of([{"__key__": "a", "txt": b"a"}], font="absent.ttf")
+
+
+@pytest.mark.parametrize(
+    ("members", "is_cut"),
+    [({"txt": b"word " * 30}, False), ({"txt": b"word " * 300}, True), ({f"f{n}": b"1" for n in range(9)}, True)],
+)
+def test_a_sheet_says_where_it_has_cut(members, is_cut):
+    pixels = sheet_of([{"__key__": "a", **members}])
+    assert (pixels[..., 0] - pixels[..., 1] > 60).any() == is_cut  # The notice is all that is red.

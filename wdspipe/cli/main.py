@@ -1,5 +1,6 @@
 """The `wdspipe` command. Each verb is the function of its name in the module of its name."""
 
+import atexit
 import gc
 import io
 import logging
@@ -20,6 +21,8 @@ from wdspipe.errors import WdspipeError
 
 COMMANDS = """convert info ls show verify preview plan browse query select extract index
     map predict score ground export""".split()
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+"""At Python's usual number, searching for garbage takes a fifth of the time that importing transformers does."""
 
 
 def _print_version(asked: bool) -> None:
@@ -101,6 +104,8 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # Parsed annotations are many small objects, which the default would walk again and again.
     gc.enable()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or all of torch would be searched for garbage once more.
     try:
         app(prog_name="wdspipe")
     except (WdspipeError, OSError) as error:

@@ -43,6 +43,13 @@ def mix_in(locations: list[str]) -> list["ListedSource"]:
     return read_mix_file(locations[0])
 
 
+def sources_in(locations: list[str]) -> list["ListedSource"]:
+    """Those of a mix's file, or else the shards as the only one."""
+    from wdspipe.loading.mix import ListedSource
+
+    return mix_in(locations) or [ListedSource(locations)]
+
+
 def option(metavar: str, text: str, *names: str, group: str | None = None, **more: Any) -> Any:
     """An option with a value. `group` is its heading in `--help`."""
     return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=group, **more)

@@ -19,7 +19,7 @@ from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.parsing.tables import TextTable, read_table
 from wdspipe.sources.parsing.text_files import ENCODING_HINT, read_head
 
-KEY_NAMES = ("key", "__key__")
+_KEY_NAMES = ("key", "__key__")
 _LIST_OF_KEYS = Shape("\t", ("key",), has_header=False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TRUTHS = {"true": True, "false": False}
@@ -36,10 +36,8 @@ def load_keyed(database: Database, path: Path, table: str, encoding: str | None,
         if not path.is_file():  # A pipe can be read only once.
             (copy := Path(scratch, path.name)).write_bytes(path.read_bytes())
             path = copy
-        with path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1"
         try:
-            if is_parquet:
+            if is_parquet(path):
                 database.execute(f"CREATE VIEW given AS FROM read_parquet({file_literal(path)}, hive_partitioning = 0)")
                 values = {name: quoted(name) for name in columns_of(database, "given")}
             else:
@@ -51,9 +49,14 @@ def load_keyed(database: Database, path: Path, table: str, encoding: str | None,
             database.execute("DROP VIEW IF EXISTS given")
 
 
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
 def _make_table(database: Database, path: Path, table: str, values: dict[str, str], keys_only: bool) -> dict[str, str]:
     """Make the table. `values` has the SQL for each column of the view `given`."""
-    roles = {_role(name): name for name in reversed(values)}
+    roles = {role_of(name): name for name in reversed(values)}
     if "key" not in roles:
         raise DataError(f"{path} needs a column called key, and has {', '.join(values) or 'no rows'}")
     if roles.keys() == {"key", "shard"} and path.match("marks*.csv"):
@@ -74,15 +77,16 @@ def _make_table(database: Database, path: Path, table: str, values: dict[str, st
 
 
 @lru_cache(maxsize=1024)
-def _role(name: str) -> str:
+def role_of(name: str) -> str:
+    """What a column is taken for, however it is spelled."""
     name = name.strip().lower()
-    return "key" if name in KEY_NAMES else "caption" if name == "txt" else name
+    return "key" if name in _KEY_NAMES else "caption" if name == "txt" else name
 
 
 def _parsed(database: Database, path: Path, lines: Path, encoding: str | None, keys_only: bool) -> dict[str, str]:
     """Make the view `given` of a text file, by the readers that `convert` uses."""
-    fields, table = Fields(), _table_in(path, encoding, keys_only)
-    rows = _typed_rows(table) if table.shape and not keys_only else _whole_rows(table)
+    fields, table = Fields(), table_in(path, encoding, keys_only)
+    rows = _typed_rows(table) if table.shape and not keys_only else whole_rows(table)
     with lines.open("wb") as file:
         for where, row in rows:
             if any(isinstance(cell, str) and _SURROGATE.search(cell) for cell in row.values()):
@@ -94,9 +98,9 @@ def _parsed(database: Database, path: Path, lines: Path, encoding: str | None, k
     return {name: stored_name(name) for name in types}
 
 
-def _table_in(path: Path, encoding: str | None, may_be_list: bool) -> TextTable:
+def table_in(path: Path, encoding: str | None, may_be_list: bool = False) -> TextTable:
     """Without a header that has `key`, each line of a list is a key."""
-    table = read_table(path, MainColumn(KEY_NAMES), encoding)
+    table = read_table(path, MainColumn(_KEY_NAMES), encoding)
     if table is None and may_be_list:
         return TextTable(partial(delimited_rows, path, _LIST_OF_KEYS, encoding), _LIST_OF_KEYS)
     if table is None:
@@ -108,7 +112,7 @@ def _table_in(path: Path, encoding: str | None, may_be_list: bool) -> TextTable:
     return table
 
 
-def _whole_rows(table: TextTable) -> Iterator[tuple[str, TableRow]]:
+def whole_rows(table: TextTable) -> Iterator[tuple[str, TableRow]]:
     """A faulty row refuses the file, since a takedown list must not lose one. Unnamed columns are left out."""
     shape = table.shape
     for row in table.rows():
@@ -124,15 +128,15 @@ def _whole_rows(table: TextTable) -> Iterator[tuple[str, TableRow]]:
 def _typed_rows(table: TextTable) -> Iterator[tuple[str, TableRow]]:
     """A CSV file's rows. A column holds numbers, or truth values, if it holds nothing else, so `007` stays text."""
     numbers, others = NumberColumns(), set()
-    for _, row in _whole_rows(table):
+    for _, row in whole_rows(table):
         numbers.see(row)
         others |= {name for name, cell in row.items() if cell and cell.lower() not in _TRUTHS}
     numeric = set(numbers.found())
 
     def value(name: str, cell: str) -> Any:
-        if _role(name) in ("key", "shard", "caption"):
+        if role_of(name) in ("key", "shard", "caption"):
             return cell
         return number_in(cell) if name in numeric else cell if name in others else _TRUTHS[cell.lower()]
 
-    for where, row in _whole_rows(table):
+    for where, row in whole_rows(table):
         yield where, {name: value(name, cell) if cell else None for name, cell in row.items()}

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from wdspipe.curate.keyed_files import KEY_NAMES
-from wdspipe.curate.results import unguarded
+from wdspipe.curate.keyed_files import is_parquet, role_of, table_in, whole_rows
 from wdspipe.errors import DataError, NotFoundError, UsageError, import_named, require
 from wdspipe.media.boxes import Boxes
 from wdspipe.media.geometry import Size, View
@@ -20,10 +19,7 @@ from wdspipe.samples.box_styles import BoxStyle
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.content import CONTENT_ID
-from wdspipe.sources.base import Rejected
-from wdspipe.sources.parsing.delimited import MainColumn
 from wdspipe.sources.parsing.json_files import TableRow
-from wdspipe.sources.parsing.tables import read_table
 
 
 class Reply(NamedTuple):
@@ -140,8 +136,8 @@ def read_predictions(path: Path, encoding: str | None = None) -> Predictions:
     """What `predict` wrote, or rows of `key` and `text`, perhaps with `phrase` and `size`."""
     predictions = Predictions()
     for where, given in _rows(path, encoding):
-        row = {name.strip().lower(): value for name, value in given.items()}
-        key = row.get("key", row.get("__key__"))
+        row = {role_of(name): value for name, value in given.items()}
+        key = row.get("key")
         if type(key) not in (str, int) or key == "":
             raise DataError(f'{where}: a prediction needs "key" and "text"')
         replies = _decoded(row.get("replies")) or [row]
@@ -162,24 +158,14 @@ def read_predictions(path: Path, encoding: str | None = None) -> Predictions:
 def _rows(path: Path, encoding: str | None) -> Iterator[tuple[str, TableRow]]:
     if not path.is_file():
         raise NotFoundError(f"{path} is not a file of predictions")
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        parquet = require("pyarrow.parquet", extra="parquet", purpose=f"reading {path.name}")
-        try:
-            rows = parquet.read_table(path).to_pylist()
-        except (ValueError, OSError) as error:
-            raise DataError(f"{path} cannot be read: {error}") from None
-        yield from ((f"{path.name}, row {number}", row) for number, row in enumerate(rows, 1))
-        return
-    table = read_table(path, MainColumn(KEY_NAMES), encoding)
-    if table is None:
-        raise DataError(f"{path} has no predictions: it needs the columns key and text")
-    for entry in table.rows():
-        if isinstance(entry, Rejected):
-            raise DataError(str(entry))
-        where, cells = entry
-        yield where, {name: unguarded(cell.strip()) for name, cell in cells.items()} if table.shape else cells
+    if not is_parquet(path):
+        return whole_rows(table_in(path, encoding))
+    parquet = require("pyarrow.parquet", extra="parquet", purpose=f"reading {path.name}")
+    try:
+        rows = parquet.read_table(path).to_pylist()
+    except (ValueError, OSError) as error:
+        raise DataError(f"{path} cannot be read: {error}") from None
+    return ((f"{path.name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _reply(where: str, row: TableRow) -> Reply:

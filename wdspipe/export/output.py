@@ -72,7 +72,9 @@ def staged(out: str | os.PathLike[str], names: str, *, overwrite: bool, recorded
         try:
             yield scratch
             made = sorted(filter(is_output, os.listdir(scratch)))
-            files = [path for name in made for path in [scratch / name, *(scratch / name).rglob("*")] if path.is_file()]
+            files = [scratch / name for name in made]
+            if not destination.is_local:  # Only here can a folder be moved whole.
+                files = [path for top in files for path in [top, *top.rglob("*")] if path.is_file()]
             destination.move_in(dict.fromkeys(earlier))
             if recorded:
                 (scratch / "record").write_text("\n".join(made))

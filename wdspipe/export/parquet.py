@@ -9,8 +9,9 @@ from typing import Any
 
 from wdspipe.errors import Skip, require
 from wdspipe.export.output import ExportReport, Visits, staged
+from wdspipe.samples.annotations import BOXES, SPANS
 from wdspipe.samples.dialects.rows import without_turns
-from wdspipe.samples.members import sample_size
+from wdspipe.samples.members import members, sample_size
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
 from wdspipe.shards.shard import Shard
@@ -18,16 +19,18 @@ from wdspipe.shards.visits import Visit, stretches
 
 _STRETCH_SAMPLES = 5000
 _GROUP_BYTES = 32 << 20
+_MEANT = ("json", "cls", BOXES, SPANS)
+"""Members whose meaning has columns of its own."""
 
 
 def export_parquet(
     sides: Mapping[str, Sequence[Shard]], out: str | os.PathLike[str], visits: Visits, *, overwrite: bool = False
 ) -> ExportReport:
     require("pyarrow.parquet", extra="parquet", purpose="--format parquet")
+    _schema().empty_table()  # This imports what making a table does, once for all workers.
     with staged(out, r"(train|eval)-\d+\.parquet", overwrite=overwrite) as folder:
         for side, shards in sides.items():
-            for notes in visits.results(side, stretches(shards, _STRETCH_SAMPLES), partial(_write, folder, side)):
-                visits.report.notes.update(notes)
+            list(visits.results(side, stretches(shards, _STRETCH_SAMPLES), partial(_write, folder, side)))
     return visits.report
 
 
@@ -38,24 +41,26 @@ def _schema() -> Any:
     marks = pa.list_(pa.list_(pa.float32()))
     region = pa.struct({"phrase": pa.string(), "boxes": marks, "points": marks, "image": pa.int32()})
     columns = {"key": pa.string(), "images": files, "videos": files, "caption": pa.string(), "label": pa.int64()}
-    columns |= {"messages": pa.string(), "regions": pa.list_(region), "fields": pa.string()}
+    columns |= {"messages": pa.string(), "regions": pa.list_(region), "fields": pa.string(), "others": files}
     features = {"images": [{"_type": "Image"}]}
     return pa.schema(columns, {"huggingface": json.dumps({"info": {"features": features}})})
 
 
-def _write(folder: Path, side: str, visit: Visit) -> dict[str, int]:
+def _write(folder: Path, side: str, visit: Visit) -> None:
     import pyarrow.parquet
 
-    path, schema, notes = folder / f"{side}-{visit.stretch.number:05d}.parquet", _schema(), {"other images left out": 0}
-    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-        for rows in _groups(visit, notes):
+    path, schema = folder / f"{side}-{visit.stretch.number:05d}.parquet", _schema()
+    # Images and videos are compressed already, and seldom repeat.
+    codecs = dict.fromkeys(("key", "caption", "messages", "fields"), "snappy")
+    options = {"compression": codecs, "use_dictionary": False, "write_statistics": ["key", "label"]}
+    with pyarrow.parquet.ParquetWriter(path, schema, **options) as writer:
+        for rows in _groups(visit):
             writer.write_table(pyarrow.Table.from_pylist(rows, schema))
     if visit.readable == visit.rejected:
         path.unlink()
-    return {note: count for note, count in notes.items() if count}
 
 
-def _groups(visit: Visit, notes: dict[str, int]) -> Iterator[list[dict[str, Any]]]:
+def _groups(visit: Visit) -> Iterator[list[dict[str, Any]]]:
     rows, size = [], 0
     for _, stored in visit.samples():
         sample = Sample(stored)
@@ -64,7 +69,6 @@ def _groups(visit: Visit, notes: dict[str, int]) -> Iterator[list[dict[str, Any]
         except Skip as why:
             visit.reject(sample.key, why)
             continue
-        notes["other images left out"] += len(sample.other_images)
         if (size := size + sample_size(sample)) >= _GROUP_BYTES:
             yield rows
             rows, size = [], 0
@@ -80,6 +84,8 @@ def _row(sample: Sample) -> dict[str, Any]:
         fields = without_turns(fields) | {name: value for name, value in beside.items() if value}
     if len(sample.captions) > 1:
         fields["captions"] = sample.captions
+    told = {*_MEANT, *sample.fields, sample.caption_member, *dict(sample.image_files), *sample.video_members}
+    others = {name: data for name, data in members(sample).items() if name not in told and isinstance(data, bytes)}
     return {
         "key": sample.key,
         "images": [{"bytes": data, "path": name} for name, data in sample.image_files],
@@ -91,4 +97,5 @@ def _row(sample: Sample) -> dict[str, Any]:
         "messages": sample.messages and json.dumps(sample.messages, ensure_ascii=False),
         "regions": [region.to_json() for region in sample.regions],
         "fields": encode_fields(fields).decode() if fields else None,
+        "others": [{"bytes": data, "path": name} for name, data in others.items()],
     }

@@ -1,5 +1,6 @@
 """Captioned images through a detector, into the members of grounded samples."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby, islice
@@ -8,7 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from wdspipe.errors import BadSample
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.captioned import Captioned, captioned
+from wdspipe.samples.members import json_of, members, plain_members
+from wdspipe.samples.storing import encode_fields
 from wdspipe.shards.members import encode_member
+from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.visits import Visit
 from wdspipe.threads import in_background, map_in_threads
 
@@ -33,7 +37,7 @@ def grounded(visit: Visit, load: Callable[[], "Detector"], batch_size: int) -> I
     batch = list(islice(groups, batch_size))
     if not batch:
         return
-    detector = load()
+    detector, is_tar = load(), isinstance(visit.shard.whole, TarShard)
     prepare = partial(map_in_threads, partial(_subject, detector), threads=_DECODING_THREADS)
     subjects = prepare(batch)
     while batch:
@@ -49,7 +53,7 @@ def grounded(visit: Visit, load: Callable[[], "Detector"], batch_size: int) -> I
                 if isinstance(subject, BadSample):
                     visit.reject(item.sample.key, subject)
                 else:
-                    yield _with_boxes(item, next(groundings))
+                    yield _with_boxes(item, next(groundings), is_tar)
         batch, subjects = following, following_subjects
 
 
@@ -60,11 +64,21 @@ def _subject(detector: "Detector", group: list[Captioned]) -> "Subject | BadSamp
         return error
 
 
-def _with_boxes(item: Captioned, grounding: "Grounding") -> Grounded:
+def _with_boxes(item: Captioned, grounding: "Grounding", is_tar: bool) -> Grounded:
     """The sample's own members untouched, but for any boxes that it had."""
-    dropped = (BOXES, SPANS, LOGITS)
-    members = {name: data for name, data in item.sample.items() if isinstance(data, bytes) and name not in dropped}
-    if item.sample.caption_member not in members:  # A table may hold it in a value that is not copied.
-        members["txt"] = item.caption.encode()
+    sample, dropped = item.sample, (BOXES, SPANS, LOGITS)
+    held = {name: data for name, data in members(sample).items() if isinstance(data, bytes)}
+    copied = {name: data for name, data in (held if is_tar else _as_members(item)).items() if name not in dropped}
     found = {name: encode_member(name, array) for name, array in grounding.items()}
-    return Grounded(item.sample.key, members | found, len(grounding[BOXES]), sum(map(len, members.values())))
+    return Grounded(sample.key, copied | found, len(grounding[BOXES]), sum(map(len, copied.values())))
+
+
+def _as_members(item: Captioned) -> dict[str, bytes]:
+    """A table's row. Its plain columns become fields of `json`, and each of the others a member."""
+    held, plain = members(item.sample), plain_members(item.sample)
+    made = {re.sub(r"[^a-z0-9_.-]", "_", name.lower()): held[name] for name in held if name not in plain}
+    made["txt"] = item.caption.encode()
+    if columns := {name: value for name, value in plain.items() if name != item.sample.caption_member}:
+        own = json_of(item.sample) if "json" in held else {}
+        made["json"] = encode_fields(columns | (own if isinstance(own, dict) else {"json": own}))
+    return {suffix: encode_member(suffix, value) for suffix, value in made.items()}

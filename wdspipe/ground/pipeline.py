@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from wdspipe.errors import DataError, NotFoundError, check_count, check_probability
 from wdspipe.ground.grounding import Grounded, grounded
 from wdspipe.processes import HERE, ShowProgress, Work
-from wdspipe.samples.captioned import MEMBERS, MOST_UNUSABLE, captioned
+from wdspipe.samples.captioned import MOST_UNUSABLE, captioned
 from wdspipe.shards.manifest import HIDDEN, Entry
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.receipts import Receipts, choice_digest, digest_of
@@ -100,9 +100,7 @@ class _Grounding:
         receipts = Receipts(folder, job.settings, lambda stretch: f"{HIDDEN}/receipt-{stretch.number:06d}", job.changed)
         cut = stretches(self.shards, job.settings["shard_samples"])
         rejected: list[Damage] = []
-        for receipt in map_shards(
-            cut, self._visit, work, members=MEMBERS, receipts=receipts, strict=self.strict, unit="samples"
-        ):
+        for receipt in map_shards(cut, self._visit, work, receipts=receipts, strict=self.strict, unit="samples"):
             entries = list(map(Entry.from_json, receipt.result["shards"]))
             self.entries += entries
             rejected += receipt.damage
@@ -148,7 +146,7 @@ class _Grounding:
 
     def _read_through(self) -> None:
         """Raise now what reading the shards would raise later."""
-        deque(map_shards(self.shards, _read, HERE, members=MEMBERS, strict=self.strict), maxlen=0)
+        deque(map_shards(self.shards, _read, HERE, strict=self.strict), maxlen=0)
 
 
 def _read(visit: Visit) -> None:

@@ -1,5 +1,6 @@
 """The tasks and the loader that command-line options describe. Nothing else in `info` needs torch."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from wdspipe.errors import Skip, UsageError, not_loaded
 from wdspipe.loading.loader import Loader
@@ -22,7 +24,9 @@ from wdspipe.shards.shard import RawSample, Shard
 from wdspipe.tasks.items import Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.families.general import General
+from wdspipe.tasks.models.families.measured import Measured
 from wdspipe.tasks.models.task import ModelInputs
+from wdspipe.tasks.models.vision import Vision
 from wdspipe.tasks.options import build_task
 from wdspipe.tasks.task import Task
 from wdspipe.tasks.tokens.conversations import Conversations
@@ -66,6 +70,7 @@ class Reader:
 
     @cached_property
     def _loaded(self) -> Any:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # As in a loader's workers, where it is faster.
         return _load_tokenizer(str(self.tokenizer)) if self.processor is None else load_processor(self.processor)
 
 
@@ -197,6 +202,15 @@ class _ModelInputs(ModelInputs):
         batch = super().collate(rows)
         batch.given_frames = [frame for row in rows for item in row for frame in self._given.pop(id(item), [])]
         return batch
+
+    def to_floats(self, batch: ModelBatch) -> ModelBatch:
+        """Plain tiles stay bytes. Their floats take 50 MB an image, and would only be made into bytes again."""
+        loaded, vision = batch.get("pixel_values"), self._family.vision
+        is_tiled = not isinstance(vision, Measured) and type(vision).pixels is Vision.pixels
+        has_video = any(image.tiling.times for row in batch.rows for sample in row for image in sample.images)
+        if isinstance(loaded, list) and is_tiled and not has_video and all(one.dtype == torch.uint8 for one in loaded):
+            batch["pixel_values"] = torch.cat(loaded)
+        return super().to_floats(batch)
 
     @cached_property
     def _given(self) -> dict[int, list[Pixels]]:

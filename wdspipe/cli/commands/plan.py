@@ -31,12 +31,10 @@ def plan(
     Example: wdspipe plan mix.json --processor HuggingFaceTB/SmolVLM-256M-Instruct --ranks 8 --steps 10000
     """
     from wdspipe.inspect.training import Reader, loader_of
-    from wdspipe.loading.mix import ListedSource
 
     reader = Reader(tokenizer, processor, max_length, options.parse_settings(task_options), image_tokens)
     layout = {"batch_size": batch_size, "num_workers": workers, "world_size": ranks}
-    sources = options.mix_in(shards) or [ListedSource(shards)]
-    found = loader_of(sources, reader, mix_by=mix_by, seed=seed, **layout).plan(steps)
+    found = loader_of(options.sources_in(shards), reader, mix_by=mix_by, seed=seed, **layout).plan(steps)
     if as_json:
         print_json(found)
     else:

@@ -1,10 +1,11 @@
 """`wdspipe preview`"""
 
 import io
+import zlib
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from wdspipe.cli import options
 from wdspipe.cli.filters import with_filters
@@ -19,6 +20,9 @@ from wdspipe.inspect.preview.stored_view import stored_cards
 from wdspipe.shards.finding.locate import locate
 from wdspipe.storage import urls
 from wdspipe.storage.atomic import write_atomically
+
+if TYPE_CHECKING:
+    from wdspipe.inspect.training import Reader
 
 _FORMATS = {".html": None, ".htm": None, ".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _SAMPLES_ON_SHEET, _SAMPLES_ON_PAGE = 16, 100
@@ -71,29 +75,36 @@ def preview(
     elif processor is not None and (tokenizer or crop or letterbox or flip or (image_tokens, image_size) != (256, 224)):
         raise UsageError("--processor decides tokens and images itself, so it takes only --max-length and --set")
     else:
-        from wdspipe.inspect.preview.loader_rows import loader_rows
-        from wdspipe.inspect.training import Reader
-        from wdspipe.loading.mix import ListedSource
-        from wdspipe.media.transform import Images
+        with progress("making rows", None):
+            from wdspipe.inspect.training import Reader
+            from wdspipe.media.transform import Images
 
-        images = Images(image_size, crop=cast(Any, crop), letterbox=letterbox, flip=flip)
-        reader = Reader(tokenizer, processor, max_length, options.parse_settings(task_options), image_tokens, images)
-        sources = options.mix_in(shards) or [ListedSource(shards)]
-        rows = limit or (_ROWS_ON_SHEET if image_format else _ROWS_ON_PAGE)
-        sections, legend = loader_rows(sources, reader, chosen, rows, seed=seed, mix_by=mix_by)
-        tasks = " and ".join(dict.fromkeys(reader.training_of(source).name for source in sources))
-        model = f"{'processor' if processor else 'tokenizer'} {Path(str(processor or tokenizer)).name}"
-        note = f"{counted(len(sections), 'row')} as the model gets them from {tasks}, with the {model}"
-        shown = Preview(_title(shards), note, sections, legend)
+            images = Images(image_size, crop=cast(Any, crop), letterbox=letterbox, flip=flip)
+            settings = options.parse_settings(task_options)
+            reader = Reader(tokenizer, processor, max_length, settings, image_tokens, images)
+            count = limit or (_ROWS_ON_SHEET if image_format else _ROWS_ON_PAGE)
+            shown = _rows(shards, reader, chosen, count, seed, mix_by)
 
     buffer = io.BytesIO()
     if image_format is None:
         buffer.write(page(shown).encode())
     else:
-        contact_sheet(shown, width=width, font=font).save(buffer, image_format, quality=90)
+        # A PNG of photographs is hardly smaller for a search for repeats, which takes three times as long.
+        contact_sheet(shown, width=width, font=font).save(buffer, image_format, quality=90, compress_type=zlib.Z_RLE)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, buffer.getvalue())
     print(f"Wrote {plain(output)} ({format_bytes(buffer.getbuffer().nbytes)}): {plain(shown.note)}")
+
+
+def _rows(locations: list[str], reader: "Reader", chosen: Filter, count: int, seed: int, mix_by: str) -> Preview:
+    from wdspipe.inspect.preview.loader_rows import loader_rows
+
+    sources = options.sources_in(locations)
+    sections, legend = loader_rows(sources, reader, chosen, count, seed=seed, mix_by=mix_by)
+    tasks = " and ".join(dict.fromkeys(reader.training_of(source).name for source in sources))
+    model = f"{'processor' if reader.processor else 'tokenizer'} {Path(str(reader.processor or reader.tokenizer)).name}"
+    note = f"{counted(len(sections), 'row')} as the model gets them from {tasks}, with the {model}"
+    return Preview(_title(locations), note, sections, legend)
 
 
 def _samples(locations: list[str], chosen: Filter, count: int, seed: int, whole: bool) -> Preview:

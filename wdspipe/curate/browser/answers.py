@@ -89,9 +89,9 @@ class Answers:
         return {"tags": self._sandbox.ask("tags", list(map(int, given.get("positions", ()))))}
 
     def tag(self, given: Json) -> Json:
-        """Change a tag of the samples at `positions`, or else of all that pass `search`."""
+        """Change a tag of the samples at `positions`, or else of all that pass `search`, between any `ends`."""
         search = Search(conditions=[among(given["positions"])]) if "positions" in given else _search(given["search"])
-        contents = self._sandbox.ask("contents", search)
+        contents = self._sandbox.ask("contents", search, list(map(int, given.get("ends", ()))))
         change_tag(str(given["tag"]), contents, is_on=bool(given["on"]))
         return {"samples": len(contents)}
 

@@ -16,6 +16,7 @@ from wdspipe.inspect.shown import NAME_FIELDS
 PAGE_SAMPLES = 60
 
 _OTHER_ORDERS = {"caption length": "length(caption)", "random": "hash(position)"}
+_SIDES = ("UNBOUNDED PRECEDING", "BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING")
 _HARMLESS_TABLES = {"unnest", "range", "generate_series", "json_each", "json_tree"}
 
 
@@ -33,6 +34,15 @@ class Search:
     sort: str = "position"
     descending: bool = False
     page: int = 0
+
+    @property
+    def value(self) -> str:
+        """The SQL for what it is sorted by."""
+        return _OTHER_ORDERS.get(self.sort) or quoted(self.sort)
+
+    @property
+    def order(self) -> str:
+        return f"{self.value} {'DESC' if self.descending else 'ASC'} NULLS LAST, position"
 
 
 class Searches:
@@ -63,12 +73,10 @@ class Searches:
 
     def page(self, search: Search) -> dict[str, Any]:
         """The positions of one page, each with the value that it is sorted by."""
-        value, total = _OTHER_ORDERS.get(search.sort) or quoted(search.sort), self.count(search)
-        paging = paged(total, search.page, PAGE_SAMPLES)
+        paging = paged(self.count(search), search.page, PAGE_SAMPLES)
         rows = self._all(
-            f"""SELECT position, {value} FROM samples WHERE {self._checked(search)}
-            ORDER BY 2 {"DESC" if search.descending else "ASC"} NULLS LAST, 1
-            LIMIT {PAGE_SAMPLES} OFFSET {paging["page"] * PAGE_SAMPLES}"""
+            f"""SELECT position, {search.value} FROM samples WHERE {self._checked(search)}
+            ORDER BY {search.order} LIMIT {PAGE_SAMPLES} OFFSET {paging["page"] * PAGE_SAMPLES}"""
         )
         return paging | {"where": self.condition(search), "rows": rows}
 
@@ -88,9 +96,15 @@ class Searches:
             found.append({"name": name, "column": column, "count": count, "positions": held or []})
         return found
 
-    def contents(self, search: Search) -> Any:
-        """The samples that pass, as a tag holds them."""
-        return self._array(CONTENT_NUMBER, f"WHERE {self._checked(search)}")
+    def contents(self, search: Search, ends: Sequence[int] = ()) -> Any:
+        """The samples that pass, as a tag holds them. With `ends`, those from one position to the other, as sorted."""
+        if not ends:
+            return self._array(CONTENT_NUMBER, f"WHERE {self._checked(search)}")
+        # A tag may have made the first end fail the search. A sample lies between if there is an end on each side.
+        ahead, behind = (f"bool_or({among(ends)}) OVER (ORDER BY {search.order} ROWS {rows})" for rows in _SIDES)
+        return self._array(
+            CONTENT_NUMBER, f"WHERE {self._checked(search)} OR {among(ends)} QUALIFY {ahead} AND {behind}"
+        )
 
     def with_copies(self, search: Search) -> Any:
         """The positions that pass and are in the table `near`, the best of near copies first."""

@@ -53,14 +53,13 @@ function changeTag(request) {
   return changingTags = changingTags.then(() => ask("tag", {tag, ...request()})).then(showTags, complain);
 }
 
-/** A range gives all the cards from the last one that was changed the same change. */
+/** A range gives all the cards from the last one that was changed the same change. It may begin on another page. */
 function toggleTag(position, isRange = false) {
   const positions = gridCards().map(card => card.position), ends = [lastTagged?.position, position].map(end => positions.indexOf(end));
-  if (isRange && !ends.includes(-1)) {
-    const last = lastTagged;
-    return changeTag(() => ({positions: positions.slice(Math.min(...ends), Math.max(...ends) + 1), on: last.on}));
-  }
-  const mine = lastTagged = {position};
+  const last = lastTagged, listing = JSON.stringify({...search(), page: 0, copies: state.copies});
+  if (isRange && !ends.includes(-1)) return changeTag(() => ({positions: positions.slice(Math.min(...ends), Math.max(...ends) + 1), on: last.on}));
+  if (isRange && last?.listing === listing && !state.copies) return changeTag(() => ({search: JSON.parse(listing), ends: [last.position, position], on: last.on}));
+  const mine = lastTagged = {position, listing};
   return changeTag(() => ({positions: [position], on: mine.on = !currentTag().positions.includes(position)}));
 }
 

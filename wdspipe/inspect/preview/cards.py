@@ -7,6 +7,10 @@ from typing import Literal, TypeAlias
 
 from PIL import Image
 
+from wdspipe.media.decoding import Pixels
+from wdspipe.media.geometry import View
+from wdspipe.media.rendering import BICUBIC, BLACK, render_pixels
+
 COLOURS = (
     "#f4511e",
     "#1e88e5",
@@ -31,6 +35,14 @@ PieceKind: TypeAlias = Literal["text", "marker", "slots", "padding"]
 
 def colour_of(phrase: int) -> str:
     return COLOURS[phrase % len(COLOURS)]
+
+
+def card_image(pixels: Pixels) -> Image.Image:
+    """A model's pixels, no larger than a card needs."""
+    height, width = pixels.shape[:2]
+    scale = min(IMAGE_SIDE / max(width, height), 1)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    return Image.fromarray(render_pixels(pixels, (width, height), View(size, size), BLACK, BICUBIC))
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from itertools import groupby, pairwise, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece, PieceKind, Section
+from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece, PieceKind, Section, card_image
 from wdspipe.inspect.preview.strips import sheet_of
 from wdspipe.media.geometry import Size
 from wdspipe.samples.box_styles import BoxStyle, NamedStyle
@@ -29,8 +28,8 @@ class _Token(NamedTuple):
 
 def model_row_sections(batch: ModelBatch, first_row: int = 0) -> Iterator[Section]:
     """A section for each row, with a card for each image, and for each sample without one."""
-    undone = list(batch.family.vision.frames(batch)) if "pixel_values" in batch else []
-    frames = iter(undone or batch.given_frames)
+    undone = list(map(card_image, batch.family.vision.frames(batch))) if "pixel_values" in batch else []
+    frames = iter(undone or map(card_image, batch.given_frames))
     videos = batch.videos.frames(batch) if batch.videos else iter(())
     for number, samples in enumerate(batch.rows):
         cards, kinds, learned = [], [], 0
@@ -46,8 +45,7 @@ def model_row_sections(batch: ModelBatch, first_row: int = 0) -> Iterator[Sectio
                     card.image = sheet_of(next(videos), tiling.times, IMAGE_SIDE)
                     card.note += ", {:,} frames of {} × {}".format(len(tiling.times), *size)
                 elif size and (frame := next(frames, None)) is not None:
-                    card.image = Image.fromarray(frame)
-                    card.image.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
+                    card.image = frame
                     card.note += ", {} × {}".format(*size)
                 elif size:
                     card.problems.append("this processor's pixels cannot be put together again")

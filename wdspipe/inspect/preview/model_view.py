@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece, Preview, Section
+from wdspipe.inspect.preview.cards import Card, DrawnBox, Piece, Preview, Section, card_image
 from wdspipe.inspect.preview.model_inputs import MODEL_LEGEND, model_row_sections
 from wdspipe.inspect.preview.row_tokens import RowTokens
 from wdspipe.inspect.preview.stored_view import card_boxes, pieces_of
@@ -122,6 +122,4 @@ def denormalized(images: Any, normalization: Normalization | None) -> Iterator[I
             values = Normalization(*normalization).undo(values)
         elif tensor.is_floating_point():
             values = (values - values.min()) * (255 / (np.ptp(values) or 1))
-        image = Image.fromarray(np.rint(values).clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
-        image.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-        yield image
+        yield card_image(np.rint(values).clip(0, 255).astype(np.uint8).transpose(1, 2, 0))

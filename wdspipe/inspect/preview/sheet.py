@@ -16,6 +16,8 @@ _STRIP_COLOURS: dict[PieceKind, str] = {"text": "#39404d", "marker": "#f2b600", 
 _MARGIN, _GAP, _INSET, _RADIUS = 22, 16, 12, 10
 _IMAGE_HEIGHT, _LEAST_CARD_WIDTH = 270, 260
 _TEXT_SIZE, _SMALL_SIZE = 16, 12
+_MOST_NOTES = 8
+_CUT = "Cut short: an .html page shows more."
 
 
 def contact_sheet(preview: Preview, *, width: int = 1600, font: str | None = None) -> Image.Image:
@@ -131,9 +133,11 @@ def _paragraphs(card: Card, width: int, font: str | None) -> list[Paragraph]:
     """The card's texts from top to bottom. Other members are listed only where there is no caption."""
     in_row = any(piece.kind != "text" for piece in card.pieces)  # A row's end, with its padding, must be seen.
     texts = [Paragraph(card.pieces, width, _TEXT_SIZE, font, most_lines=200 if in_row else 14)] if card.pieces else []
-    texts += [Paragraph([Piece(line)], width, 14, font, colour=_PROBLEM, most_lines=4) for line in card.problems[:3]]
-    for suffix, line in card.facts[:6] if not card.pieces else ():
-        texts.append(Paragraph([Piece(f"{suffix}: {line}")], width, 14, font, colour=INK, most_lines=4))
+    notes = [(line, _PROBLEM) for line in card.problems]
+    notes += [] if card.pieces else [(f"{suffix}: {line}", INK) for suffix, line in card.facts]
+    texts += [Paragraph([Piece(line)], width, 14, font, colour=ink, most_lines=4) for line, ink in notes[:_MOST_NOTES]]
+    if len(notes) > _MOST_NOTES or any(text.is_cut for text in texts):
+        texts.append(Paragraph([Piece(_CUT)], width, _SMALL_SIZE, font, colour=_PROBLEM))
     footer = Piece(f"{shortened(card.title, 60)}    {card.note}")
     return [*texts, Paragraph([footer], width, _SMALL_SIZE, font, colour=FAINT, most_lines=2)]
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -97,8 +97,8 @@ def pieces_of(text: str, regions: Sequence[Region]) -> list[Piece]:
     return [piece for piece in [*pieces, Piece(text[reached:])] if piece.text]
 
 
-def problems_of(sample: Sample) -> list[str]:
-    return [f"{problem}: {detail}" for problem, detail in check_sample(sample) if is_error(problem)]
+def problems_of(sample: Sample, decoded: Container[str] = ()) -> list[str]:
+    return [f"{problem}: {detail}" for problem, detail in check_sample(sample, decoded) if is_error(problem)]
 
 
 def in_brief(suffix: str, member: Any, *, whole: bool = False) -> Any:
@@ -141,7 +141,7 @@ def _cards(sample: Sample, find: RegionFinder, limits: Limits) -> list[Card]:
     text, regions = with_phrases_listed(*find(sample))
     pieces = pieces_of(shortened(text, limits.characters), regions)
     images = every_image(sample)
-    cards = [Card(sample.key, pieces=pieces, problems=problems_of(sample), name=file_name_of(sample))]
+    cards = [Card(sample.key, pieces=pieces, name=file_name_of(sample))]
     cards += [Card(f"{sample.key}: {label}") for label, _ in images[1 : limits.media]]
     for number, card in enumerate(cards):
         card.boxes = card_boxes(regions, number)
@@ -149,6 +149,8 @@ def _cards(sample: Sample, find: RegionFinder, limits: Limits) -> list[Card]:
         with suppress(BadSample):  # It is among the problems.
             card.image = image.thumbnail(IMAGE_SIDE)
             card.note = "{} × {}".format(*image.size)
+    decoded = {name for card, (name, _) in zip(cards, images, strict=False) if card.image}
+    cards[0].problems = problems_of(sample, decoded)
     if len(images) > 1:
         cards[0].note += f", 1 of {len(images):,} images"
     videos = shown_videos(sample)

@@ -45,7 +45,7 @@ class _Word:
 
 
 class Paragraph:
-    """Pieces laid out to a width, in pixels. Past `most_lines`, an ellipsis stands for the rest."""
+    """Pieces laid out to a width, in pixels. Past `most_lines`, it `is_cut`, and ends in an ellipsis."""
 
     def __init__(
         self,
@@ -60,13 +60,14 @@ class Paragraph:
         self._size, self._colour = size, colour
         self._font, self._chip_font = load_font(size, font_file), load_font(size * _CHIP_SCALE, font_file)
         self._lines: list[list[_Word]] = [[]] if pieces else []
-        used = 0.0
+        used, self.is_cut = 0.0, False
         for word in self._words(pieces, width):
             if used + word.width > width and self._lines[-1]:
                 if word.text.isspace():
                     continue
                 if len(self._lines) == most_lines:
                     self._end_with_ellipsis(used, width)
+                    self.is_cut = True
                     break
                 if self._lines[-1][-1].text.isspace():
                     self._lines[-1].pop()

@@ -1,6 +1,6 @@
 """Faults that show in one sample alone: members that do not decode, and boxes and spans that cannot be right."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -24,13 +24,14 @@ _DECODED_FRAMES = 4
 _PROBLEMS = {"missing member": "missing field", "bad spans": "span out of range"}
 
 
-def check_sample(sample: Sample) -> Iterator[Fault]:
+def check_sample(sample: Sample, decoded: Container[str] = ()) -> Iterator[Fault]:
+    """`decoded` names the images that the caller has decoded already."""
     headers, undecoded = [], set()
     for suffix, member in members(sample).items():
         try:
             if isinstance(value := decode_member(suffix, member), Header):
                 headers.append(value)
-                yield from _check_image(suffix, content_of(suffix, member), value)
+                yield from () if suffix in decoded else _check_image(suffix, content_of(suffix, member), value)
         except BadSample as error:
             undecoded.add(error.reason)
             yield error.reason, f"{suffix}: {error.detail}"

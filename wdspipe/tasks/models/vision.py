@@ -130,7 +130,11 @@ class Vision(ABC):
     def frames(self, batch: ModelBatch) -> Iterator[Pixels]:
         """The batch's images, put together again from its `pixel_values`."""
         for tiling, own in entries_of(batch, "pixel_values"):
-            if not tiling.times:
+            if own.dtype == torch.uint8:  # They are still as `pixels` cut them.
+                (columns, rows), (width, height) = tiling.grid, tiling.view.size
+                tiles = own[: rows * columns].unflatten(0, (rows, columns)).cpu().numpy()
+                yield tiles.transpose(0, 3, 1, 4, 2).reshape(height, width, 3)
+            elif not tiling.times:
                 yield self.normalization.undo(self._frame(own.float().cpu().numpy(), tiling)).transpose(1, 2, 0)
 
     def _floats(self, loaded: list[torch.Tensor]) -> torch.Tensor:
