@@ -164,12 +164,13 @@ def test_a_listed_shard_is_skipped_when_the_user_asks_and_comes_back(indexed, sl
         assert sorted(keys_of(loader)) == keys
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["local", "http", "pipe"])
 @pytest.mark.parametrize("name", ["plain", "indexed"])
-def test_a_few_holes_in_a_pattern_are_counted_and_many_are_an_error(request, slept, name, is_remote):
+def test_a_few_holes_in_a_pattern_are_counted_and_many_are_an_error(request, slept, name, kind):
     folder, keys = request.getfixturevalue(name)
     with serve(folder) as server:
-        place = server.url if is_remote else folder
+        place, is_remote = {"local": folder, "http": server.url, "pipe": f"pipe:cat {folder}"}[kind], kind != "local"
         loader = wdspipe.Loader(f"{place}/part-{{000..004}}.tar", Numbers(), batch_size=4)
         assert sorted(keys_of(loader)) == keys and loader.stats()["skipped"] == {"missing shard": 2}
         assert sum(slept) < 15 if is_remote else not slept

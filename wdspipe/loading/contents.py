@@ -44,8 +44,9 @@ class Contents:
         is_local = all(map(urls.is_local, labels))
         unknown = [at for at, shard in enumerate(shards) if not (shard.checksum and shard.index_checksum)]
         chosen = self._first_by_chance(unknown, _LOOKED_AT_LOCALLY if is_local else _LOOKED_AT)
-        for pattern in {shard.pattern for shard in shards if shard.pattern}:
-            pattern.find_holes(shards[0].storage)  # Now, so that no shard that is there can pass for a hole later.
+        # Now, so that no shard that is there can pass for a hole later. A command is not run just for that.
+        for pattern in {shard.pattern for shard in shards if shard.pattern and not urls.is_pipe(shard.url)}:
+            pattern.find_holes(shards[0].storage)
         threads = _LOCAL_THREADS if is_local else _LOOKED_AT
         self._looked_at = dict(zip(chosen, map_in_threads(lambda at: shards[at].pin(), chosen, threads), strict=True))
         check_still_unlisted([shards[at] for at in chosen if shards[at].pinned])

@@ -200,7 +200,9 @@ class Shard(ABC):
         stamp = self.attempt(self._look)
         if isinstance(stamp, Damage):
             return listed_stamp(self)
-        self.pinned, self.pattern = stamp, None  # It was there, so it is no hole.
+        self.pinned = stamp
+        if not urls.is_pipe(self.url):
+            self.pattern = None  # It was there, so it is no hole.
         return stamp
 
     def check_pinned(self) -> None:

@@ -19,7 +19,7 @@ from wdspipe.storage.retry import holds_for_a_while
 from wdspipe.storage.streams import ChangedError
 from wdspipe.threads import map_in_threads
 
-_MOST_ASKED, _MOST_ASKED_OF_THE_HUB = 2000, 256
+_MOST_ASKED, _MOST_ASKED_DEARLY = 2000, 256
 """Names that are asked for one by one. A pattern with more that no listing shows is taken to have no holes."""
 _LISTED_FOLDERS = 256
 _THREADS = 32
@@ -29,19 +29,20 @@ _REMEDY = "name only the shards that are there, as with *.tar, or pass Storage(s
 
 @dataclass(eq=False)
 class Pattern:
-    """Locations that the caller wrote out, with braces or in a list, so that nothing says that each has a file."""
+    """Locations that the caller wrote out, with braces or in a list. Nothing says that the `unlisted` have a file."""
 
     names: Sequence[str]
+    unlisted: Sequence[str]
     holes: frozenset[str] | None = None
 
     def find_holes(self, storage: Storage) -> frozenset[str]:
         """The first look that finds few settles them. While many names are absent, none is a hole."""
         if self.holes is None:
-            self.holes = _holes_in_store(self.names, storage)
+            self.holes = _holes_in_store(self, storage)
         return self.holes or frozenset()
 
 
-def patterns_of(locations: Sequence[str], storage: Storage) -> dict[str, Pattern]:
+def patterns_of(names: Sequence[str], unlisted: Sequence[str], storage: Storage) -> dict[str, Pattern]:
     """The pattern of each location that may be a hole. No store is asked.
 
     Raises:
@@ -49,11 +50,11 @@ def patterns_of(locations: Sequence[str], storage: Storage) -> dict[str, Pattern
     """
     if storage.skip_missing:
         return {}
-    absent = _absent_locally(locations)
-    if absent and not _are_few(absent, locations):
+    absent, remote = _absent_locally(unlisted), list(filterfalse(urls.is_local, unlisted))
+    if absent and not _are_few(absent, names):
         raise NotFoundError(f"{absent[0]} does not exist, nor do {len(absent) - 1:,} more of the shards: {_REMEDY}")
-    remote = [url for url in locations if not urls.is_local(url) and not urls.is_pipe(url)]
-    return dict.fromkeys(absent, Pattern((), frozenset(absent))) | dict.fromkeys(remote, Pattern(remote))
+    in_store = Pattern(list(filterfalse(urls.is_local, names)), remote)
+    return dict.fromkeys(absent, Pattern((), (), frozenset(absent))) | dict.fromkeys(remote, in_store)
 
 
 def raise_unless_skippable(error: StorageError, url: str, storage: Storage, pattern: Pattern | None) -> None:
@@ -80,30 +81,31 @@ def raise_unless_skippable(error: StorageError, url: str, storage: Storage, patt
     raise Unavailable(str(error), f"If it is gone for good, {_REMEDY}" if is_absent else "")
 
 
-def _holes_in_store(names: Sequence[str], storage: Storage) -> frozenset[str] | None:
+def _holes_in_store(pattern: Pattern, storage: Storage) -> frozenset[str] | None:
     """Names that stay absent for some seconds while the others answer. None if those are many."""
-    remote = storage.remote
+    remote, unlisted = storage.remote, pattern.unlisted
 
     def list_folder(folder: str) -> None:
         with suppress(DeniedError, NotFoundError, RefusedError):
             storage.files(folder)
 
     def absent() -> list[str]:
-        unseen = list(filterfalse(remote.last_seen, names))
+        unseen = list(filterfalse(remote.last_seen, unlisted))
         found = map_in_threads(remote.exists, unseen, _THREADS)
         return [url for url, exists in zip(unseen, found, strict=True) if not exists]
 
-    folders = sorted({urls.parent(url) for url in names if not urls.is_http(url)})
+    folders = sorted({urls.parent(url) for url in unlisted if urls.scheme(url) and not urls.is_http(url)})
     map_in_threads(list_folder, folders[:_LISTED_FOLDERS], _THREADS)
-    most = _MOST_ASKED_OF_THE_HUB if "/resolve/" in names[0] else _MOST_ASKED  # The Hub limits calls.
-    if sum(not remote.last_seen(url) for url in names) > most:
+    is_dear = urls.is_pipe(unlisted[0]) or "/resolve/" in unlisted[0]  # The latter is the Hub, which limits calls.
+    if sum(not remote.last_seen(url) for url in unlisted) > (_MOST_ASKED_DEARLY if is_dear else _MOST_ASKED):
         return frozenset()
-    if not _are_few(absent(), names):
+    if not _are_few(doubted := absent(), pattern.names):
         return None
-    if not holds_for_a_while(lambda: bool(absent())):
+    if not doubted or not holds_for_a_while(lambda: bool(absent())):
         return frozenset()
     # The store may have gone down during the look, or have come back since: so a witness first, and then the rest.
-    return frozenset(absent()) if remote.exists(next(filter(remote.last_seen, names))) else None
+    witness = next(url for url in pattern.names if url not in doubted)
+    return frozenset(absent()) if remote.exists(witness) else None
 
 
 def _are_few(holes: Sequence[str], names: Sequence[str]) -> bool:

@@ -61,7 +61,7 @@ class ShardLocator:
         """Mark the shards that are known only by a name that the caller wrote."""
         named = [shard for shard in found if shard.url in self._named]
         if unlisted := [shard for shard in named if shard.count is None]:
-            pattern_of = patterns_of([shard.url for shard in named], self._storage)
+            pattern_of = patterns_of([shard.url for shard in named], [shard.url for shard in unlisted], self._storage)
             for shard in unlisted:
                 shard.pattern = pattern_of.get(shard.url)
 
