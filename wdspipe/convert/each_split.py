@@ -19,6 +19,8 @@ from wdspipe.sources.tables.table import Table
 from wdspipe.storage.upload import Destination
 
 _MOST_SPLITS = 20
+_ADDED_NUMBERS = ("samples", "shards", "size", "reused")
+_ADDED_COUNTS = ("rejected", "filtered", "notes", "not_for_models", "left_out")
 
 
 def open_splits(source: Any, settings: Settings) -> tuple[Source, list[str], Settings]:
@@ -75,22 +77,13 @@ def merged(reports: Mapping[str, Report]) -> Report:
     each = list(reports.values())
     assumed = ["Each split has a folder of its own. For one set, choose with --split."]
     assumed += [f"Nothing in the split {name} is usable." for name, report in reports.items() if not report.samples]
-
-    def added(name: str) -> Counter[str]:
-        return sum((getattr(report, name) for report in each), Counter())
-
+    totals: dict[str, Any] = {name: sum(getattr(report, name) for report in each) for name in _ADDED_NUMBERS}
+    totals |= {name: sum((getattr(report, name) for report in each), Counter()) for name in _ADDED_COUNTS}
+    totals["left_out"] = Counter({why: n for why, n in totals["left_out"].items() if OF_OTHER_SPLITS not in why})
     return replace(
         each[-1],
-        samples=sum(report.samples for report in each),
-        shards=sum(report.shards for report in each),
-        size=sum(report.size for report in each),
-        reused=sum(report.reused for report in each),
+        **totals,
         sides={name: report.samples for name, report in reports.items()},
-        rejected=added("rejected"),
-        filtered=added("filtered"),
-        notes=added("notes"),
-        not_for_models=added("not_for_models"),
-        left_out=Counter({why: count for why, count in added("left_out").items() if OF_OTHER_SPLITS not in why}),
         examples=[example for report in each for example in report.examples],
         rejected_file=", ".join(report.rejected_file for report in each if report.rejected_file) or None,
         unread=list(dict.fromkeys(name for report in each for name in report.unread)),

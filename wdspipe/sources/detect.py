@@ -142,16 +142,16 @@ def _named(name: str, location: str, path: Path, options: Options) -> Layout:
     elif layout.priority > CONTAINER and layout.suffixes:
         containers = (other for other in _ALL if other.priority == CONTAINER and other.detect(path, options))
         if container := next((other for other in containers if layout.remote or issubclass(other, layout)), None):
-            return (layout if layout.remote else container).open(location, options)  # Parquet is a table too.
+            return (layout if layout.remote else container)(location, options)  # Parquet is a table too.
         if layout is ConversationFile and Parquet.detect(path, options):
-            return Parquet.open(location, options)
+            return Parquet(location, options)
         if path.is_dir() and not (layout is CreateMl and layout.detect(path, options)):
             if not (found := _annotation_files(path, options, [layout])):
                 raise UsageError(f"{location} holds no {layout.name} file that could be recognised: name the file")
             return _chosen_file(path, found, options)
     elif "split" not in layout.reads and (inner := _split_folder(path, options)):
-        return layout.open(inner, replace(options, split=None))
-    return layout.open(location, options)
+        return layout(inner, replace(options, split=None))
+    return layout(location, options)
 
 
 def _detected(path: Path, options: Options) -> Layout:
@@ -169,7 +169,7 @@ def _detected(path: Path, options: Options) -> Layout:
         if layout.priority > BESIDE_IMAGES and (inner := _split_folder(path, options)):
             return _detected(inner, replace(options, split=None))
         if layout.detect(path, options):
-            return layout.open(path, options)
+            return layout(path, options)
     return _unrecognised(path, options)
 
 
@@ -243,7 +243,7 @@ def _chosen_file(folder: Path, found: dict[Path, type[Layout]], options: Options
             raise SplitsApart(folder, splits)
         held = ", ".join(names[path] for path in chosen[:8])
         raise UsageError(f"name the annotation file to convert, since {folder} holds {held}")
-    return open_for_split(found[chosen[0]].open, chosen[0], names[chosen[0]], options)
+    return open_for_split(found[chosen[0]], chosen[0], names[chosen[0]], options)
 
 
 def _is_usual(path: Path) -> bool:

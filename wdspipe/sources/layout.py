@@ -16,7 +16,7 @@ from wdspipe.shards.tables.roles import unloaded_subject
 from wdspipe.sources.account import Account
 from wdspipe.sources.base import Options, Record, Rejected, Source
 from wdspipe.sources.image_paths import ImageResolver, read_file
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, json_rows, leading_rows
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row, json_rows, leading_rows
 from wdspipe.sources.parsing.text_files import ENCODING_HINT, NOT_UTF8, open_text, suffix_of
 from wdspipe.sources.splits import files_meant, rows_in_splits, split_column, splits_meant, splits_of
 
@@ -75,11 +75,6 @@ class Layout(Source):
         return False
 
     @classmethod
-    def open(cls, location: str | Path, options: Options) -> "Layout":
-        """The source at a location that was detected, or named with `--format`."""
-        return cls(location, options)
-
-    @classmethod
     def over(cls, container: "Layout") -> "Layout | None":
         """A detected container in this layout, if that is what it holds."""
         return None
@@ -120,6 +115,15 @@ class RowLayout(Layout):
 
     suffixes: ClassVar[tuple[str, ...]] = TEXT_KINDS
     reads = frozenset({"split"})
+
+    @classmethod
+    def detect(cls, path: Path, options: Options) -> bool:
+        return cls.fits(first_row(path, options.encoding), options)
+
+    @classmethod
+    def fits(cls, row: TableRow, options: Options) -> bool:
+        """Whether a JSON file whose first rows have these fields is in the layout."""
+        return False
 
     def rows(self) -> TableRows:
         return json_rows(self.path, self.options.encoding)

@@ -24,20 +24,20 @@ class FlickrEntities(Layout):
     priority = CONTAINER
     reads = frozenset({"box_format", "split"})
 
+    def __init__(self, location: str | Path, options: Options) -> None:
+        super().__init__(location, options)
+        root = _root(self.path)
+        if not self.path.is_dir():
+            if root != self.path:
+                raise UsageError(f"{self.path} is one photo's part of Flickr30k Entities: name {root}")
+            raise UsageError(f"{location} is a file, and the format {self.name} is a folder")
+        self.path = root
+
     @classmethod
     def detect(cls, path: Path, options: Options) -> bool:
         root = _root(path)
         is_part = path.is_dir() or suffix_of(path) in (".txt", ".xml")
         return is_part and bool(folders_named(root, "Sentences") and folders_named(root, "Annotations"))
-
-    @classmethod
-    def open(cls, location: str | Path, options: Options) -> Layout:
-        path = cls(location).path
-        if path.is_dir():
-            return cls(_root(path), options)
-        if _root(path) != path:
-            raise UsageError(f"{path} is one photo's part of Flickr30k Entities: name {_root(path)}")
-        raise UsageError(f"{location} is a file, and the format {cls.name} is a folder")
 
     def files(self) -> list[Path]:
         annotations = [path for photo, path in self._annotations.items() if photo in self._sentences]

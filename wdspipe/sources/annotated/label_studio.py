@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -17,7 +16,7 @@ from wdspipe.sources.annotated.objects import Objects, ellipse_corners, number, 
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, parsed, required_caption, stated_size, without
-from wdspipe.sources.parsing.json_files import TableRow, first_row
+from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.storage.urls import without_signatures
 
 _LISTS = ("annotations", "completions", "predictions")
@@ -39,8 +38,7 @@ class LabelStudio(RowLayout):
     reads = RowLayout.reads | {"image_column"}
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        row = first_row(path, options.encoding)
+    def fits(cls, row: TableRow, options: Options) -> bool:
         if isinstance(row.get("data"), dict):
             return any(isinstance(row.get(name), list) for name in _LISTS) and "image" not in row
         is_upload = "annotation_id" in row and any(str(value).startswith("/data/") for value in row.values())

@@ -8,7 +8,7 @@ from wdspipe.sources.annotated.coco import coco_folders
 from wdspipe.sources.base import Options, Phrase, Record
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, required_caption, stated_size, text_of, without
-from wdspipe.sources.parsing.json_files import TableRow, first_row
+from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.phrases import as_rows, join_spans, list_names
 
 
@@ -18,8 +18,7 @@ class Odvg(RowLayout):
     reads = RowLayout.reads | {"box_format"}
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        row = first_row(path, options.encoding)
+    def fits(cls, row: TableRow, options: Options) -> bool:
         return "filename" in row and any(isinstance(row.get(kind), dict) for kind in ("detection", "grounding"))
 
     def image_folders(self) -> list[Path]:

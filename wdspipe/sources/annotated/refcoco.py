@@ -12,7 +12,7 @@ from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.sources.annotated.coco import CocoFile, coco_folders, file_name
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.layout import CONTAINER, RowLayout, by_id, id_of, required_caption, stated_size, text_of, without
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row
+from wdspipe.sources.parsing.json_files import TableRow, TableRows
 from wdspipe.sources.phrases import as_rows
 
 _REFS = re.compile(r"refs\(.*\)\.p(kl|ickle)?", re.IGNORECASE)
@@ -105,9 +105,9 @@ class RefCocos(RowLayout):
     reads = RowLayout.reads | {"box_format"}
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(cls, row: TableRow, options: Options) -> bool:
         chosen = options.caption_column or options.box_column
-        return not chosen and first_row(path, options.encoding).keys() >= {"image", "normal_caption", "solution"}
+        return not chosen and row.keys() >= {"image", "normal_caption", "solution"}
 
     def image_folders(self) -> list[Path]:
         return coco_folders(self.path)

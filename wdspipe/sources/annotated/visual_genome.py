@@ -1,14 +1,13 @@
 """Visual Genome: regions as grounded captions, objects as lists of names, relationships as instruct samples."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import BadSample
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, by_id, id_of, parsed, required_caption, stated_size, without
-from wdspipe.sources.parsing.json_files import TableRow, first_row
+from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.phrases import list_names
 
 _OF_A_BOX = "x y w h width height name names phrase synsets merged_object_ids objects relationships"
@@ -21,8 +20,7 @@ class VisualGenome(RowLayout):
     reads = RowLayout.reads | {"box_format"}
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        row = first_row(path, options.encoding)
+    def fits(cls, row: TableRow, options: Options) -> bool:
         things = next((row[kind] for kind in ("regions", "relationships", "objects") if row.get(kind)), None)
         first = things[0] if isinstance(things, list) else None
         has_no_name = row.keys().isdisjoint(("image", "file_name", "filename"))

@@ -6,7 +6,6 @@ A row's images are found here. Its turns stay in the record's `info`, and the wo
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import BadSample, UsageError
@@ -21,7 +20,7 @@ from wdspipe.samples.turns import ACCEPTED
 from wdspipe.shards.tables.roles import CAPTIONS, IMAGE_FIELDS, match
 from wdspipe.sources.base import Options, Record
 from wdspipe.sources.layout import Layout, RowLayout, text_of, without
-from wdspipe.sources.parsing.json_files import TableRow, first_row
+from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.written_marks import Lifter, marks_in, notes_on
 
 _CONTENTS = ("value", "content", "user", "human", "assistant", "gpt")
@@ -35,8 +34,7 @@ class ConversationFile(RowLayout):
     read_fields = "conversations_a conversations_b"
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        row = first_row(path, options.encoding)
+    def fits(cls, row: TableRow, options: Options) -> bool:
         is_alpaca = "instruction" in row and options.caption_column is None and not match(row, CAPTIONS)
         return not options.question and (row.get("conversations") == [] or has_turns(row, pairs=is_alpaca))
 

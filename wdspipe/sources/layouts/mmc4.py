@@ -3,21 +3,20 @@
 import json
 from base64 import b64encode
 from collections.abc import Iterator
-from pathlib import Path
 
 from wdspipe.errors import BadSample
 from wdspipe.media.decoding import read_header
 from wdspipe.sources.base import Options, Record
 from wdspipe.sources.layout import RowLayout, text_of
-from wdspipe.sources.parsing.json_files import TableRow, first_row
+from wdspipe.sources.parsing.json_files import TableRow
 
 
 class Mmc4(RowLayout):
     name = "mmc4"
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return first_row(path, options.encoding).keys() >= {"text_list", "image_info"}
+    def fits(cls, row: TableRow, options: Options) -> bool:
+        return row.keys() >= {"text_list", "image_info"}
 
     def parse(self, row: TableRow) -> Iterator[Record]:
         """An image that cannot be had leaves the document, and takes its row of similarities along."""

@@ -10,7 +10,7 @@ from wdspipe.shards.tables.roles import bytes_or_path, images_in, listed
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.layout import Layout, RowLayout, id_of, required_caption, stated_size, without
 from wdspipe.sources.layouts.shards import Shards
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row, is_json, leading_rows
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, is_json, leading_rows
 from wdspipe.sources.tables.columnar import Parquet, open_stored
 
 _IMAGE = "image_bytes"
@@ -26,8 +26,8 @@ class Grit(RowLayout):
     reads = RowLayout.reads | {"span_column", "box_format"}
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return any(name in first_row(path, options.encoding) for name in _LISTS)
+    def fits(cls, row: TableRow, options: Options) -> bool:
+        return any(name in row for name in _LISTS)
 
     @classmethod
     def over(cls, container: Layout) -> "Grit | None":

@@ -11,7 +11,7 @@ from wdspipe.samples.box_styles import box_style
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.layout import RowLayout, required_caption, text_of, without
 from wdspipe.sources.layouts.conversations import conversation_record
-from wdspipe.sources.parsing.json_files import TableRow, first_row
+from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.phrases import list_names
 
 _STYLE = box_style("paligemma")
@@ -30,8 +30,7 @@ class PaliGemmaLines(RowLayout):
         super().__init__(location, replace(options, box_style=options.box_style or _STYLE.name))
 
     @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        row = first_row(path, options.encoding)
+    def fits(cls, row: TableRow, options: Options) -> bool:
         return options.caption_column is None and row.keys() >= {"image", "prefix", "suffix"}
 
     def parse(self, row: TableRow) -> Iterator[Record]:
