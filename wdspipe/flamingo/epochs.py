@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdspipe.errors import check_count
-from wdspipe.loading.loader import Loader, just_resumed
+from wdspipe.loading.loader import Loader
 from wdspipe.processes import SharedNumber
 
 
@@ -61,7 +61,7 @@ class TrainerLoader(Loader):
         check_count("epoch", epoch, least=0)
         # zip() leaves its later loaders on their last batch. The next epoch goes on from there, and loses nothing.
         goes_on = epoch == self.epoch + 1 and self.step >= self.num_batches
-        if goes_on or not just_resumed(self):
+        if goes_on or not self._stream.state.epochs.just_resumed:
             super().set_epoch(epoch)
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import reduce
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ from wdspipe.loading.device import as_device
 from wdspipe.loading.forecast import forecast
 from wdspipe.loading.locate import LocatedSource, locate_sources
 from wdspipe.loading.mix import ShardsOrMix, read_mix
-from wdspipe.loading.ranks import Ranks, check_rank, is_distributed
+from wdspipe.loading.ranks import check_rank, is_distributed
 from wdspipe.loading.state.stored import write_state
 from wdspipe.loading.stream import Stream
 from wdspipe.loading.weights import learned_count
@@ -191,9 +192,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         refuse_wrapping()
         with closing(self._stream.batches()) as batches:
             for batch in batches:
-                for function in self._functions:
-                    batch = function(batch)
-                yield batch
+                yield self._mapped(batch)
 
     iterator = __iter__
 
@@ -206,7 +205,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         check_count("batches", batches)
         counted = ((batch, 0 if self.is_filler else learned_count(batch)) for batch in self)
         while step := list(islice(counted, batches)):
-            weights = loss_weights(self, [count for _, count in step])
+            weights = self._stream.loss_weights([count for _, count in step])
             yield [(batch, weight) for (batch, _), weight in zip(step, weights, strict=True)]
 
     def __len__(self) -> int:
@@ -291,10 +290,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         Raises:
             StateError: the address is of other data, or of another seed or task.
         """
-        batch = self._stream.rebuild(address)
-        for function in self._functions:
-            batch = function(batch)
-        return batch
+        return self._mapped(self._stream.rebuild(address))
 
     def map(self, function: Callable[[Any], Any], handler: Any = None) -> "Loader":
         """A loader that gives `function(batch)`, and shares this one's position and counts."""
@@ -307,6 +303,9 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
     def close(self) -> None:
         """End any workers. The position is kept, and iterating starts new ones."""
         self._stream.close()
+
+    def _mapped(self, batch: Any) -> Any:
+        return reduce(lambda value, function: function(value), self._functions, batch)
 
     shuffle = _refused("shuffle", "it shuffles by itself; raise block_samples for a wider shuffle")
     batched = _refused("batched", "set batch_size")
@@ -355,7 +354,7 @@ class Checkpointable:
 
     def state_dict(self) -> dict[str, str]:
         """A collective: every rank must call it."""
-        ranks = _all_ranks(self._loader)
+        ranks = self._loader._stream.saving_ranks
         # Accelerate lets the main process save alone. Where all save, that one comes last, as it has written the model.
         if len(ranks.members) > 1 and is_called_from("accelerate.checkpointing"):
             is_main = torch.distributed.get_rank() == 0
@@ -364,26 +363,10 @@ class Checkpointable:
                     "the checkpoint needs every rank's place in the data, and only this one has come to save it: "
                     "call accelerator.save_state on all processes, not under `if accelerator.is_main_process`"
                 )
-        return {"states": json.dumps(all_states(self._loader, self._loader.state_dict()))}
+        return {"states": json.dumps(self._loader._stream.all_states(self._loader.state_dict()))}
 
     def load_state_dict(self, state_dict: Mapping[str, str]) -> None:
         self._loader.load_state_dict(json.loads(state_dict["states"]), allow_changes=self._allow_changes)
-
-
-def all_states(loader: Loader, state: dict[str, Any]) -> list[dict[str, Any]]:
-    """The states that all ranks pass to this collective."""
-    return _all_ranks(loader).gather(state, loader._stream.pacing.rank_timeout)
-
-
-def _all_ranks(loader: Loader) -> Ranks:
-    ranks = loader._stream.ranks
-    return ranks if ranks.members and is_distributed() else Ranks.of_job()
-
-
-def loss_weights(loader: Loader, counts: Sequence[int]) -> list[float]:
-    """The weights of one optimizer step's batches, whose losses are means over these counts. A collective."""
-    average = loader._stream.average(sum(counts))
-    return [count / average if count else 0.0 for count in counts]
 
 
 def stream_of(loader: Loader) -> Stream:
@@ -395,13 +378,3 @@ def offer_device(loader: Loader, device: torch.device) -> None:
     """Send batches to a trainer's GPU, unless the user has chosen a device, or has functions that expect the CPU."""
     if loader.device is None and not loader._functions and device.type == "cuda":
         loader.device = device
-
-
-def just_resumed(loader: Loader) -> bool:
-    """Whether a state was loaded, and no iteration has begun since."""
-    return loader._stream.state.epochs.just_resumed
-
-
-def is_endless(loader: Loader) -> bool:
-    """Whether an iteration never ends."""
-    return loader._stream.config.resampled and loader._stream.pacing.steps is None

@@ -129,12 +129,27 @@ class Stream:
                 "leave out the loader's rank, world_size and group"
             )
 
-    def average(self, count: int) -> float:
-        """The mean of the ranks' counts, by a collective. Alone, or with "allow", it is this one's."""
+    def loss_weights(self, counts: Sequence[int]) -> list[float]:
+        """The weights of one optimizer step's batches, whose losses are means over these counts. A collective."""
         self._check_can_agree()
-        if self.pacing.uneven == "allow" or not self.ranks.members:
-            return count
-        return self.ranks.total(count, self.pacing.rank_timeout) / len(self.ranks.members)
+        mean: float = sum(counts)
+        if self.pacing.uneven != "allow" and self.ranks.members:
+            mean = self.ranks.total(sum(counts), self.pacing.rank_timeout) / len(self.ranks.members)
+        return [count / mean if count else 0.0 for count in counts]
+
+    def all_states(self, state: dict[str, Any]) -> list[dict[str, Any]]:
+        """The states that all ranks pass to this collective."""
+        return self.saving_ranks.gather(state, self.pacing.rank_timeout)
+
+    @property
+    def saving_ranks(self) -> Ranks:
+        """Those whose states make up a checkpoint: all of the job, unless the loader knows others."""
+        return self.ranks if self.ranks.members and is_distributed() else Ranks.of_job()
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether an iteration never ends."""
+        return self.config.resampled and self.pacing.steps is None
 
     @property
     def layout(self) -> RankLayout:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from wdspipe.errors import StateError, UsageError, require
-from wdspipe.loading.loader import Loader, all_states, loss_weights, offer_device, stream_of
+from wdspipe.loading.loader import Loader, offer_device, stream_of
 from wdspipe.loading.meshes import sum_gradients_once
 from wdspipe.loading.weights import learned_count
 
@@ -70,7 +70,7 @@ class DataModule(_Base):  # type: ignore[misc]
         """All ranks' states, since only rank 0's checkpoint is written."""
         if self._train is None:
             return {}
-        return {"version": _STATE_VERSION, "states": all_states(self._train.loader, self._train.state())}
+        return {"version": _STATE_VERSION, "states": self._train.states()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._train is None or self.trainer.state.fn != "fit":  # Testing a checkpoint needs no position.
@@ -125,7 +125,7 @@ class _Training:
 
     def __iter__(self) -> Iterator[Any]:
         if self._unbegun:  # The last epoch was ended early.
-            self.load(all_states(self.loader, self.state()))
+            self.load(self.states())
         self._weights.clear()
         fetching = self._fetching = self._fetch()
         try:
@@ -141,13 +141,13 @@ class _Training:
             accumulated = trainer.accumulate_grad_batches
             in_step = int(min(accumulated - number % accumulated, trainer.num_training_batches - number))
             self._fetch_ahead(max(in_step - len(self._unbegun), 0))
-            weights = loss_weights(self.loader, [each.learned for each in islice(self._unbegun, in_step)])
+            weights = stream_of(self.loader).loss_weights([each.learned for each in islice(self._unbegun, in_step)])
             self._weights.extend(weight * accumulated for weight in weights)  # Lightning divides by that.
         return self._weights.popleft(), self._unbegun.popleft().is_filler
 
-    def state(self) -> dict[str, Any]:
-        """This rank's, after the last batch that Lightning has trained on."""
-        return self._unbegun[0].state if self._unbegun else self.loader.state_dict()
+    def states(self) -> list[dict[str, Any]]:
+        """All ranks', after the last batch that Lightning has trained on."""
+        return stream_of(self.loader).all_states(self._unbegun[0].state if self._unbegun else self.loader.state_dict())
 
     def load(self, states: Sequence[Mapping[str, Any]], allow_changes: bool = False) -> None:
         self.loader.load_state_dict(states, allow_changes=allow_changes)

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from wdspipe.errors import StateError, UsageError
-from wdspipe.loading.loader import Loader, all_states, is_endless, just_resumed
+from wdspipe.loading.loader import Loader, stream_of
 from wdspipe.storage.atomic import write_atomically
 
 logger = logging.getLogger("wdspipe")
@@ -29,7 +29,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self, loader: Loader, args: Any) -> None:
-        self._loader, self._args = loader, args
+        self._loader, self._stream, self._args = loader, stream_of(loader), args
         self._epochs = math.inf if args.max_steps > 0 else args.num_train_epochs
         self._epoch = 0  # How many are complete.
         self._batches = 0  # Of the current one.
@@ -42,7 +42,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        may_be_over = just_resumed(self._loader) and self._batches > 0
+        may_be_over = self._stream.state.epochs.just_resumed and self._batches > 0
         if self._is_over or self._epoch >= self._epochs:
             return
         for batch in self._loader:
@@ -56,7 +56,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         """The run's optimizer steps, which the learning rate's schedule needs. A resume keeps them if it can."""
         if self._args.max_steps > 0:
             return int(self._args.max_steps)
-        if is_endless(self._loader):
+        if self._stream.is_endless:
             raise UsageError("a resampled loader has no epochs: set max_steps, or give the loader steps")
         layout = {name: value for name, value in self._loader.state_dict()["layout"].items() if name != "rank"}
         basis = {"epochs": self._epochs, "accumulation": self._args.gradient_accumulation_steps, **layout}
@@ -66,7 +66,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
 
     def save(self, folder: str, global_step: int) -> None:
         """Write the place in the data. Every rank must call it, so their other files are there by the time it is."""
-        states = all_states(self._loader, self._loader.state_dict())
+        states = self._stream.all_states(self._loader.state_dict())
         position = {"epoch": self._epoch, "batches": self._batches, "global_step": global_step, "plan": self._plan}
         self._saved_step = global_step
         if self._args.should_save:
@@ -115,7 +115,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
     @property
     def epoch_length(self) -> int | None:
         """In batches, where it is known or planned."""
-        return self._plan.get("lengths", {}).get(str(self._epoch)) or _length(self._loader)
+        return self._plan.get("lengths", {}).get(str(self._epoch)) or self._stream.length
 
     def _epochs_done(self) -> float:
         """The complete epochs, and the current one's share where its length is known."""
@@ -124,7 +124,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
 
     def _make_plan(self) -> dict[str, Any]:
         """The steps and each epoch's batches: by `len`, or else by the loader's plan of this epoch."""
-        length = _length(self._loader) or max(self._loader.plan()["epoch_steps"], 1)
+        length = self._stream.length or max(self._loader.plan()["epoch_steps"], 1)
         if self._batches and (before := self._plan.get("lengths", {}).get(str(self._epoch))):
             self._batches = math.ceil(self._batches * length / before)  # As many as this layout would have taken.
         epochs, steps = range(self._epoch, math.ceil(self._epochs)), self._global_step
@@ -148,10 +148,3 @@ def last_whole_checkpoint(output_dir: str) -> str | None:
             return str(folder)
     logger.warning("%s has no checkpoint yet, so training starts from the beginning", output_dir)
     return None
-
-
-def _length(loader: Loader) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None

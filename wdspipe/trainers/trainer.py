@@ -12,7 +12,7 @@ import transformers
 from transformers.utils.versions import require_version
 
 from wdspipe.errors import UsageError, check_count, require
-from wdspipe.loading.loader import Loader, is_endless, offer_device, stream_of
+from wdspipe.loading.loader import Loader, offer_device, stream_of
 from wdspipe.loading.meshes import sum_gradients_once
 from wdspipe.loading.weights import learned_count
 from wdspipe.tasks.batches import Batch
@@ -173,7 +173,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._adopt(dataloader)
         if dataloader is self.train_dataset and self._run is not None:
             raise UsageError("the training loader cannot also evaluate, as that would move it: build a second one")
-        if is_endless(dataloader):
+        if stream_of(dataloader).is_endless:
             raise UsageError("a resampled loader never ends: to evaluate on it, give it steps")
         if self.args.batch_eval_metrics:
             raise UsageError("batch_eval_metrics must know the last batch ahead: use preprocess_logits_for_metrics")

@@ -9,6 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from wdspipe.errors import BadSample, UsageError
+from wdspipe.media.transform import Images
 from wdspipe.samples.box_styles import box_style
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.markers import IMAGE
@@ -40,7 +41,8 @@ class Conversations(Captions):
         if (conversation := sample.conversation) is None:
             raise BadSample("bad conversation", f"no turns are found in its members: {', '.join(members(sample))}")
         marked = {region.image for region in sample.regions}
-        if has_marks_as_text(conversation):  # Nothing says which image they are on.
+        # A user's processor must be told of marks that are text, and nothing says which image those are on.
+        if not isinstance(self._images, Images) and has_marks_as_text(conversation):
             marked.update(range(len(sample.images)))
         plans = [
             self._images.plan(image, rng, partial(leeway_of, sample, at), has_regions=at in marked)
