@@ -12,8 +12,8 @@ from tests.shards.in_place import MDS, served
 from tests.support import picture, run_wdspipe, write_tar
 from wdspipe.convert import convert
 from wdspipe.errors import DataError, UsageError
-from wdspipe.export.arrays import ExportSettings, export
-from wdspipe.export.output import locate_sides
+from wdspipe.export.arrays import ExportSettings, export_arrays
+from wdspipe.export.output import Export
 from wdspipe.export.words import build_vocabulary, words_of
 from wdspipe.processes import Work
 
@@ -26,7 +26,7 @@ def shards(folder, captions):
 
 
 def exported(source, out, overwrite=False, strict=False, **settings):
-    return export(locate_sides(source), out, ExportSettings(**settings), overwrite=overwrite, strict=strict)
+    return export_arrays(Export(source, out, overwrite=overwrite, strict=strict), ExportSettings(**settings))
 
 
 def arrays(path):
@@ -115,7 +115,7 @@ def test_decoding_in_threads_leaves_the_warning_filters_as_they_were(tmp_path):
         for _ in range(200):
             writer.write({"png": Image.effect_noise((96, 96), 50), "txt": "a b"})
     before = list(warnings.filters)
-    export(locate_sides(tmp_path / "in"), tmp_path / "out", ExportSettings(), Work(4))
+    export_arrays(Export(tmp_path / "in", tmp_path / "out", Work(4)), ExportSettings())
     assert warnings.filters == before
 
 
@@ -124,6 +124,6 @@ def test_workers_give_the_same_bytes(tmp_path):
         for number in range(10):
             writer.write({"jpg": picture((40, 30), (20 * number, 0, 0)), "txt": f"kite {number}"})
     for workers in (1, 2):
-        export(locate_sides(tmp_path / "in"), tmp_path / str(workers), ExportSettings(store_size=8), Work(workers))
+        export_arrays(Export(tmp_path / "in", tmp_path / str(workers), Work(workers)), ExportSettings(store_size=8))
     assert (tmp_path / "1/train.npz").read_bytes() == (tmp_path / "2/train.npz").read_bytes()
     assert np.allclose(arrays(tmp_path / "2/train.npz")["images"][:, 0, 0, 0], range(0, 200, 20), atol=3)

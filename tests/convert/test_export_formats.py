@@ -12,7 +12,7 @@ from tests.support import picture, run_wdspipe, write_tar
 from wdspipe.convert import convert
 from wdspipe.errors import UsageError
 from wdspipe.export.boxes import export_boxes
-from wdspipe.export.output import Visits, locate_sides
+from wdspipe.export.output import Export
 from wdspipe.export.parquet import export_parquet
 
 SOURCES = {"coco": "annotations/instances_train.json", "yolo": "."}
@@ -28,7 +28,7 @@ def boxes_in(shards):
 
 
 def assert_converts_back(shards, tmp_path, layout):
-    report = export_boxes(locate_sides(shards), tmp_path / layout, layout, Visits())
+    report = export_boxes(Export(shards, tmp_path / layout), layout)
     convert(tmp_path / layout / SOURCES[layout], tmp_path / "back")
     ours = [image for image in boxes_in(shards) if image[1] or not report.rejected]
     for before, after in zip(ours, boxes_in(tmp_path / "back"), strict=True):
@@ -81,15 +81,18 @@ def test_pycocotools_reads_and_evaluates_it(awkward, tmp_path):
 
 
 def test_only_an_exports_own_files_are_replaced_and_no_image_passes_for_empty(awkward, tmp_path):
-    sides = locate_sides([awkward, write_tar(tmp_path / "a.tar", [("a.jpg", picture()), ("a.txt", b"A dog.")])])
-    assert export_boxes(sides, tmp_path / "out", "coco", Visits()).rejected == {"no boxes": 1}
+    sides = [awkward, write_tar(tmp_path / "a.tar", [("a.jpg", picture()), ("a.txt", b"A dog.")])]
+    assert export_boxes(Export(sides, tmp_path / "out"), "coco").rejected == {"no boxes": 1}
     with pytest.raises(UsageError, match="pass --overwrite"):
-        export_boxes(sides, tmp_path / "out", "yolo", Visits())
-    export_boxes(sides, tmp_path / "out", "yolo", Visits(), overwrite=True)
+        export_boxes(Export(sides, tmp_path / "out"), "yolo")
+    export_boxes(Export(sides, tmp_path / "out", overwrite=True), "yolo")
     assert sorted(path.name for path in (tmp_path / "out").glob("[a-z]*")) == ["data.yaml", "images", "labels"]
+    for _ in range(2):  # Neither format disowns the other's files.
+        export_parquet(Export(sides, tmp_path / "out", overwrite=True))
+        export_boxes(Export(sides, tmp_path / "out", overwrite=True), "coco")
     (tmp_path / "mine/images").mkdir(parents=True)
     with pytest.raises(UsageError, match="not an export's"):
-        export_boxes(sides, tmp_path / "mine", "coco", Visits(), overwrite=True)
+        export_boxes(Export(sides, tmp_path / "mine", overwrite=True), "coco")
 
 
 @pytest.mark.slow
@@ -98,7 +101,7 @@ def test_datasets_reads_the_parquet(awkward, tmp_path):
 
     turns = {"conversations": [{"from": "human", "value": "Hi?"}, {"from": "gpt", "value": "Yes."}], "topic": "x"}
     talk = write_tar(tmp_path / "a.tar", [("a.json", json.dumps(turns).encode()), ("a.npy", b"\0array")])
-    export_parquet(locate_sides([awkward, talk]), tmp_path / "out", Visits())
+    export_parquet(Export([awkward, talk], tmp_path / "out"))
     files = sorted(map(str, (tmp_path / "out").glob("*.parquet")))
     first, *_, last = datasets.Dataset.from_parquet(files, cache_dir=str(tmp_path / "cache"))
     assert first["images"][0].size == (20, 40) and first["regions"][0]["boxes"] == [pytest.approx([0.1, 0.2, 0.5, 1])]
@@ -117,7 +120,7 @@ def test_cocos_crowds_come_back_as_crowds(data, tmp_path, keep_crowds):
 
     source = data / "coco-tiny/annotations/instances_val2017.json"
     convert(source, tmp_path / "shards", keep_crowds=keep_crowds)
-    report = export_boxes(locate_sides(tmp_path / "shards"), tmp_path / "out", "coco", Visits())
+    report = export_boxes(Export(tmp_path / "shards", tmp_path / "out"), "coco")
     given, count = crowds(source)
     assert given and crowds(tmp_path / "out" / SOURCES["coco"]) == ([] if keep_crowds else given, count)
     assert bool(report.notes) == keep_crowds

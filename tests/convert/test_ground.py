@@ -21,8 +21,8 @@ from tests.curate.kit import run
 from tests.shards.in_place import MDS, uploaded
 from tests.support import picture, run_wdspipe, write_tar
 from wdspipe.errors import DataError, UsageError
-from wdspipe.export.arrays import ExportSettings, export
-from wdspipe.export.output import locate_sides
+from wdspipe.export.arrays import ExportSettings, export_arrays
+from wdspipe.export.output import Export
 from wdspipe.ground import detectors
 from wdspipe.ground.noun_phrases import noun_phrases
 from wdspipe.ground.pipeline import ground
@@ -263,7 +263,7 @@ def test_ground_and_export_write_to_a_store(dino, tmp_path, s3_server, monkeypat
     source, _ = uploaded(plain_shards(tmp_path / "in"), s3_server, "ground")
     reports = [ground(locate(source), "s3://ground/out", model=dino, shard_samples=6) for _ in range(2)]
     assert [(report.samples, report.reused) for report in reports] == [(10, 0), (10, 3)]
-    export(locate_sides("s3://ground/out"), "s3://ground/arrays", ExportSettings())
+    export_arrays(Export("s3://ground/out", "s3://ground/arrays"), ExportSettings())
     arrays = np.load(io.BytesIO(wdspipe.Storage().read("s3://ground/arrays/train.npz")))
     assert arrays["captions"].tolist() == [f"Kite {i}" for i in range(10)]
 

@@ -140,6 +140,7 @@ def test_a_function_is_known_by_its_code_and_constants():
         (lambda samples: [1] * len(samples), {}, "a dict of columns for each"),
         (lambda samples: [{"key": "mine"}] * len(samples), {}, "rename yours"),
         (lambda samples: [{"a": object()}] * len(samples), {}, "samples all failed"),
+        (lambda samples: samples.reverse() or constant(samples), {}, "changed the order"),
         (lambda samples: 1 / 0, {}, "samples all failed.*ZeroDivisionError"),
         (lambda samples: samples, {"workers": 2}, "top of a module"),
     ],

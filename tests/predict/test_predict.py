@@ -9,7 +9,10 @@ import wdspipe
 from tests.models.kit import NAMED, RED, batch_of, conversation, grounded, kit, opened, plain, task_of, write_shards
 from tests.models.test_commands import run
 from wdspipe.errors import DataError, Skip, UsageError
+from wdspipe.predict.models import trained_options
 from wdspipe.predict.predicting import Answers, Losses
+from wdspipe.tasks.options import build_task
+from wdspipe.trainers.run import STATE_FILE
 
 pytestmark = pytest.mark.slow
 
@@ -141,3 +144,20 @@ def test_to_hf_has_the_columns_of_trls_trainers(tmp_path, caplog):
         wdspipe.to_hf(shards)
     with pytest.raises(DataError, match="1 no rejected answer"):
         wdspipe.to_hf(write_shards(tmp_path / "t", [plain()]), "preference")
+
+
+def test_a_checkpoint_is_asked_as_it_was_trained(tmp_path):
+    wording = {"system": "Be brief.", "box_style": "internvl", "prompts": {"refer": "Find {phrase}."}}
+    task = task_of("qwen2", grounding="refer", video=wdspipe.Video(fps=1, max_frames=8), **wording)
+    loader = wdspipe.Loader(write_shards(tmp_path / "s", [grounded()]), task, batch_size=1)
+    (tmp_path / STATE_FILE).write_text(json.dumps({"states": [loader.state_dict()]}))
+    options = trained_options(str(tmp_path), {})
+    assert (
+        build_task(type(task), (kit("qwen2").processor, task.max_length), {}, options, "").settings().items()
+        >= {name: task.settings()[name] for name in (*wording, "grounding", "video")}.items()
+    )
+    assert (
+        trained_options(str(tmp_path), {"system": None, "grounding": "detect"}).items()
+        >= {"system": None, "grounding": "detect", "box_style": "internvl"}.items()
+    )
+    assert trained_options(str(tmp_path / "s"), {"system": "Mine."}) == {"system": "Mine."}

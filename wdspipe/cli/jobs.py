@@ -1,6 +1,8 @@
 """What the verbs share that run a function over all shards, or work on the table that results."""
 
 import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,3 +42,8 @@ def describe_match(match: "Match") -> str:
     missed = f"; no sample has the key {match.unmatched!r}" if match.unmatched is not None else ""
     others = f", nor {match.rows - match.matched - 1:,} more" if missed and match.rows - match.matched > 1 else ""
     return plain(f"{match.path.name}: {match.matched:,} of {counted(match.rows, 'row')} matched{missed}{others}")
+
+
+def print_matches(matches: Iterable["Match"]) -> None:
+    for match in matches:
+        print(describe_match(match), file=sys.stderr)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from wdspipe.curate.fields import column_names
 from wdspipe.curate.keyed_files import load_keyed
 from wdspipe.curate.sql import Database, columns_of, literal, quoted
-from wdspipe.curate.table import COLUMNS, SampleTable, shard_folder
+from wdspipe.curate.table import COLUMNS, SampleTable, open_table, shard_folder
+from wdspipe.curate.tags import TagColumns
 from wdspipe.errors import DataError
 from wdspipe.samples.members import KIND
 
@@ -41,28 +43,49 @@ class Match:
     unmatched: str | None
 
 
-class Joiner:
-    """Matches files to the samples of one database."""
+@dataclass(frozen=True, kw_only=True)
+class JoinedFiles:
+    """The files whose columns `samples` is to have. `encoding` is that of all text files."""
 
-    def __init__(self, database: Database, table: SampleTable, encoding: str | None = None) -> None:
-        self._database, self._encoding = database, encoding
+    predictions: Path | None = None
+    joins: Sequence[Path] = ()
+    encoding: str | None = None
+
+
+@contextmanager
+def joined_table(table: SampleTable, files: JoinedFiles, *, with_tags: bool = True) -> Iterator["Joiner"]:
+    """The table as users' SQL sees it, in the joiner's `database`."""
+    with open_table(table.path) as database:
+        joiner = Joiner(database, table, files)
+        if with_tags:
+            TagColumns(database)
+        yield joiner
+
+
+class Joiner:
+    """Matches files to the samples of one database. `predicted` and `joined` are the matches of the given files."""
+
+    def __init__(self, database: Database, table: SampleTable, files: JoinedFiles) -> None:
+        self.database, self._encoding = database, files.encoding
         self._fields, self._folder = list(table.fields), shard_folder(table.shards)
         self._view, self._files = "stored", 0
+        self.predicted = [self._join_predictions(files.predictions)] if files.predictions else []
+        self.joined = list(map(self._join, files.joins))
 
-    def join(self, path: Path) -> Match:
+    def _join(self, path: Path) -> Match:
         """Add a file's columns to `samples`. Its values replace those of the same name, and its nulls do not."""
         match = self.match(path, keys_only=False)
         twice = f"SELECT min(key) FROM {match.table} GROUP BY position HAVING count(*) > 1 ORDER BY 1 LIMIT 1"
-        if repeated := self._database.execute(twice).fetchone():
+        if repeated := self.database.execute(twice).fetchone():
             raise DataError(f"{path} has different rows for the key {repeated[0]!r}: keep one of them")
         return self._add(match, keeps_old=True)
 
-    def join_predictions(self, path: Path) -> Match:
+    def _join_predictions(self, path: Path) -> Match:
         """Add columns that are only to sort and filter by. They replace no caption or class, and nulls stay null."""
         match = self.match(path, keys_only=False)
-        types = columns_of(self._database, match.table)
+        types = columns_of(self.database, match.table)
         merged = "".join(f", {self._merged(match.table, it, types[it])} AS {it}" for it in match.columns.values())
-        self._database.execute(
+        self.database.execute(
             f"CREATE OR REPLACE TABLE {match.table} AS SELECT position{merged} FROM {match.table} GROUP BY position"
         )
         columns = {f"predicted_{name}" if name.lower() in _REPLACED else name: it for name, it in match.columns.items()}
@@ -71,7 +94,7 @@ class Joiner:
     def _merged(self, table: str, column: str, kind: str) -> str:
         """The SQL for one value from a sample's rows, such as one for each phrase."""
         differing = f"SELECT 1 FROM {table} GROUP BY position HAVING count(DISTINCT {column}) > 1 LIMIT 1"
-        if not self._database.execute(differing).fetchone():
+        if not self.database.execute(differing).fetchone():
             return f"any_value({column})"
         if kind in _NUMBERS or kind.startswith("DECIMAL"):
             return f"avg({column} ORDER BY {column})"  # In order, so that it is rounded alike every time.
@@ -87,7 +110,7 @@ class Joiner:
             name if name in self._fields else spelled.get(name.lower(), name): it for name, it in match.columns.items()
         }
         match = replace(match, columns=renamed) if len(renamed) == len(match.columns) else match
-        given, known = columns_of(self._database, match.table), columns_of(self._database, self._view)
+        given, known = columns_of(self.database, match.table), columns_of(self.database, self._view)
         for name, allowed in (("caption", ("VARCHAR",)), ("cls", _INTEGERS)):
             if name in match.columns and given[match.columns[name]] not in allowed:
                 raise DataError(
@@ -111,8 +134,8 @@ class Joiner:
             values |= {"boxes": f"if({stays}, old.boxes, 0)", "phrases": f"if({stays}, old.phrases, [])"}
         columns = ", ".join(f"{value} AS {quoted(column)}" for column, value in values.items())
         source, self._view = f"{self._view} old LEFT JOIN {match.table} new USING (position)", f"with_{match.table}"
-        self._database.execute(f"CREATE VIEW {self._view} AS SELECT {columns} FROM {source}")
-        self._database.execute(f"CREATE OR REPLACE VIEW samples AS FROM {self._view} ORDER BY position")
+        self.database.execute(f"CREATE VIEW {self._view} AS SELECT {columns} FROM {source}")
+        self.database.execute(f"CREATE OR REPLACE VIEW samples AS FROM {self._view} ORDER BY position")
         return match
 
     def columns_by_position(self, matches: Sequence[Match], wanted: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
@@ -120,7 +143,7 @@ class Joiner:
         names = [name for match in matches for name in match.columns]
         values = "".join(f", to_json({it.table}.{column})" for it in matches for column in it.columns.values())
         tables = "".join(f" LEFT JOIN {match.table} USING (position)" for match in matches)
-        rows = self._database.execute(
+        rows = self.database.execute(
             f"SELECT position, stored.key{values} FROM stored{tables} WHERE position IN ({wanted}) ORDER BY position"
         )
         while some := rows.fetchmany(1024):
@@ -133,8 +156,8 @@ class Joiner:
         A takedown is also refused for a row that fits none, and may yet mean one.
         """
         self._files += 1
-        execute, given, found = self._database.execute, f"file_{self._files}", f"match_{self._files}"
-        columns = load_keyed(self._database, path, given, self._encoding, keys_only=keys_only)
+        execute, given, found = self.database.execute, f"file_{self._files}", f"match_{self._files}"
+        columns = load_keyed(self.database, path, given, self._encoding, keys_only=keys_only)
         self._check_content(path, given)
         execute(
             f"""CREATE TABLE {found} AS SELECT s.position, f.rowid AS line, f.* REPLACE (s.shard AS shard)
@@ -160,7 +183,7 @@ class Joiner:
 
     def _check_content(self, path: Path, given: str) -> None:
         """Most sets number their samples alike, so only the content tells that a file was made for another."""
-        (key,) = self._database.execute(
+        (key,) = self.database.execute(
             f"""WITH known AS (FROM {given} WHERE content_id IS NOT NULL),
             strangers AS (FROM known ANTI JOIN stored USING (key, content_id))
             SELECT min(key) FROM stored ANTI JOIN known USING (key, content_id) SEMI JOIN strangers USING (key)"""
@@ -173,7 +196,7 @@ class Joiner:
 
     def _check_spelling(self, path: Path, given: str, found: str) -> None:
         """A key that lost its zeros in a spreadsheet, or is a file's name, must not pass for one of another set."""
-        misspelt = self._database.execute(
+        misspelt = self.database.execute(
             f"""WITH missed AS (SELECT key, {_BARE_KEY} AS bare FROM {given} ANTI JOIN stored USING (key)),
             unnamed AS (SELECT key, {_BARE_KEY} AS bare FROM stored ANTI JOIN {found} USING (position))
             SELECT missed.key, unnamed.key FROM missed JOIN unnamed USING (bare) ORDER BY 1, 2 LIMIT 1"""
@@ -186,7 +209,7 @@ class Joiner:
 
     def _check_none_meant(self, path: Path, given: str, found: str) -> None:
         """A row may have a sample's key with the shard that it once lay in, or within a line or a path."""
-        meant = self._database.execute(
+        meant = self.database.execute(
             f"""WITH missed AS (SELECT key AS written, shard, unnest(list_append({_WORDS}, key)) AS word
                 FROM {given} WHERE rowid NOT IN (SELECT line FROM {found})),
             named AS (SELECT written, shard, unnest([word, regexp_replace(word, '[.][a-zA-Z]+$', '')]) AS key
@@ -211,17 +234,17 @@ class Joiner:
         """Warn of what would otherwise make a filter, or a task, use something that was not meant."""
         if column != name:
             logger.warning("%s: the column %s is called %s here, since its name is taken", match.path, name, column)
-        if not self._database.execute(f"SELECT count({match.columns[name]}) FROM {match.table}").fetchone()[0]:
+        if not self.database.execute(f"SELECT count({match.columns[name]}) FROM {match.table}").fetchone()[0]:
             logger.warning("%s: the column %s is empty for every sample", match.path, name)
 
     def _check_numbers(self, path: Path, given: str, columns: dict[str, str]) -> None:
         """Warn of a column that is text for a few odd cells, even in rows that match no sample."""
-        types = columns_of(self._database, given)
+        types = columns_of(self.database, given)
         for name, cell in columns.items():
             if types[cell] == "VARCHAR" and name != "caption":
                 is_number = f"coalesce(isfinite(try_cast({cell} AS DOUBLE)), false)"
                 is_numeral = f"{is_number} OR regexp_full_match({cell}, '[^\\pL]*\\pN[.,\\pZ]\\pN[^\\pL]*')"
-                filled, numerals, odd = self._database.execute(
+                filled, numerals, odd = self.database.execute(
                     f"SELECT count({cell}), count(*) FILTER ({is_numeral}), min({cell}) FILTER (NOT {is_number}) "
                     f"FROM {given}"
                 ).fetchone()
@@ -231,8 +254,8 @@ class Joiner:
                     )
 
     def _no_match(self, path: Path, given: str) -> str:
-        theirs = self._database.execute(f"SELECT key, shard FROM {given} ORDER BY key LIMIT 1").fetchone()
-        ours = self._database.execute("SELECT key, shard FROM stored LIMIT 1").fetchone() or ("", "")
+        theirs = self.database.execute(f"SELECT key, shard FROM {given} ORDER BY key LIMIT 1").fetchone()
+        ours = self.database.execute("SELECT key, shard FROM stored LIMIT 1").fetchone() or ("", "")
         if theirs is None:
             return f"{path} has no rows"
         first, second = (f"{key!r} in {shard!r}" if theirs[1] else repr(key) for key, shard in (theirs, ours))

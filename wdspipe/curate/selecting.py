@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wdspipe.curate.joining import Joiner, Match
+from wdspipe.curate.joining import JoinedFiles, Joiner, Match, joined_table
 from wdspipe.curate.near import BEST_FIRST, hashes_of
 from wdspipe.curate.results import OutputFile
 from wdspipe.curate.sql import Database, checked_condition, explained
-from wdspipe.curate.table import SampleTable, build_table, open_table
-from wdspipe.curate.tags import TagColumns
+from wdspipe.curate.table import SampleTable, build_table
 from wdspipe.errors import DataError, UsageError
 from wdspipe.processes import Work
 from wdspipe.shards.finding.locate import locate
@@ -28,17 +27,14 @@ _FAILING = "not passing --where"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Criteria:
+class Criteria(JoinedFiles):
     """What a sample must pass, in the order in which it is applied. `against` is a second set."""
 
-    predictions: Path | None = None
-    joins: Sequence[Path] = ()
     keys: Sequence[Path] = ()
     exclude: Sequence[Path] = ()
     where: str | None = None
     against: Sequence[str] = ()
     drop_near_duplicates: bool = False
-    encoding: str | None = None
 
 
 @dataclass
@@ -61,12 +57,8 @@ def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Wo
     _check_target(url, storage, overwrite)
     sources = sources_of(shards, url, storage)
     table = build_table(locate(shards, storage), work)
-    selected = Selected(table.starts[-1])
-    with open_table(table.path) as database:
-        joiner = Joiner(database, table, criteria.encoding)
-        selected.matches += [joiner.join_predictions(criteria.predictions)] if criteria.predictions else []
-        selected.matches += (joined := list(map(joiner.join, criteria.joins)))
-        TagColumns(database)
+    with joined_table(table, criteria) as joiner:
+        database, selected = joiner.database, Selected(table.starts[-1], matches=joiner.predicted + joiner.joined)
         chosen = _filtered(database, joiner, criteria, selected)
         if len(chosen) and (criteria.against or criteria.drop_near_duplicates):
             chosen = _without_near_copies(database, table, chosen, criteria, work, selected)
@@ -78,7 +70,7 @@ def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Wo
         with_boxes = "SELECT count(*) FROM {} SEMI JOIN chosen USING (position) WHERE boxes > 0"
         before, after = (database.execute(with_boxes.format(view)).fetchone()[0] for view in ("stored", "samples"))
         selected.lost_boxes = before - after
-        rows = joiner.columns_by_position(joined, "FROM chosen")
+        rows = joiner.columns_by_position(joiner.joined, "FROM chosen")
         with OutputFile(url).open() as file:
             write_selection(file, url, sources, _picked(rows, table, chosen), _settings(criteria))
     return selected

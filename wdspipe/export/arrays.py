@@ -1,7 +1,6 @@
 """Shards as NumPy arrays, for models that are small enough to train from memory."""
 
 import json
-import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +13,10 @@ import numpy as np
 from PIL import Image
 
 from wdspipe.errors import BadSample, DataError, check_count
-from wdspipe.export.output import ExportReport, Visits, staged
+from wdspipe.export.output import Export, ExportReport
 from wdspipe.export.words import build_vocabulary, token_ids
 from wdspipe.media.image import StoredImage
-from wdspipe.processes import HERE, Work
 from wdspipe.samples.captioned import MEMBERS, captioned
-from wdspipe.shards.shard import Shard
 from wdspipe.shards.visits import Visit, stretches
 from wdspipe.threads import map_in_threads
 
@@ -46,60 +43,41 @@ class ExportSettings:
             check_count("--vocab-size", size, least=2)
 
 
-def export(
-    sides: dict[str, list[Shard]],
-    out: str | os.PathLike[str],
-    settings: ExportSettings,
-    work: Work = HERE,
-    *,
-    strict: bool = False,
-    overwrite: bool = False,
-) -> ExportReport:
-    """Write the arrays. Pixels wait in scratch files, and the arrays get their names once all are whole."""
-    if "train" not in sides:
+def export_arrays(job: Export, settings: ExportSettings) -> ExportReport:
+    """Pixels wait in scratch files, and the arrays get their names once all are whole."""
+    if "train" not in job.sides:
         raise DataError("the split has no train side, which the vocabulary is made from")
-    visits = Visits(work, strict)
-    with staged(out, _NAMES, overwrite=overwrite, recorded=False) as folder:
-        for side, shards in sides.items():
-            _Export(folder, settings, visits).write_side(side, shards)
-    return visits.report
+    with job.staged(_NAMES, recorded=False) as folder:
+        for side, shards in job.sides.items():
+            size = settings.store_size if side == "train" else settings.eval_size
+            spare_cores = job.work.workers // max(len(stretches(shards, _STRETCH_SAMPLES)), 1)
+            write = partial(_write_pixels, folder, size, max(spare_cores, 1))
+            captions, pixel_files = [], []
+            for some, path in job.results(side, _STRETCH_SAMPLES, write, MEMBERS):
+                captions += some
+                pixel_files.append(path)
+            with zipfile.ZipFile(folder / f"{side}.npz", "w") as npz:
+                _store(npz, "images", "u1", (len(captions), size, size, 3), _consumed(pixel_files))
+                text = f"<U{max(1, *map(len, captions))}"
+                _store(npz, "captions", text, (len(captions),), (np.array(one, text).tobytes() for one in captions))
+                if side == "train":
+                    job.report.vocabularies = _store_tokens(npz, folder, captions, settings)
+    return job.report
 
 
-@dataclass
-class _Export:
-    folder: Path
-    settings: ExportSettings
-    visits: Visits
-
-    def write_side(self, side: str, shards: Sequence[Shard]) -> None:
-        size = self.settings.store_size if side == "train" else self.settings.eval_size
-        captions, pixel_files = self._gather(side, shards, size)
-        with zipfile.ZipFile(self.folder / f"{side}.npz", "w") as npz:
-            _store(npz, "images", "u1", (len(captions), size, size, 3), _consumed(pixel_files))
-            text = f"<U{max(1, *map(len, captions))}"
-            _store(npz, "captions", text, (len(captions),), (np.array(caption, text).tobytes() for caption in captions))
-            if side == "train":
-                self._store_tokens(npz, captions)
-
-    def _store_tokens(self, npz: zipfile.ZipFile, captions: list[str]) -> None:
-        settings = self.settings
-        for number, size in enumerate(dict.fromkeys(settings.vocab_sizes)):
-            suffix = f"_{size}" if number else ""
-            vocabulary = build_vocabulary(captions, size)
-            (self.folder / f"vocab{suffix}.json").write_text(json.dumps(vocabulary, indent=0) + "\n")
-            self.visits.report.vocabularies[f"vocab{suffix}.json"] = len(vocabulary)
-            ids = token_ids(captions, vocabulary, settings.max_tokens)
-            _store(npz, f"tokens{suffix}", ids.dtype, ids.shape, [ids.tobytes()])
-        for name, value in (("store_size", settings.store_size), ("max_tokens", settings.max_tokens)):
-            _store(npz, name, np.int64, (), [np.int64(value).tobytes()])
-
-    def _gather(self, side: str, shards: Sequence[Shard], size: int) -> tuple[list[str], list[Path]]:
-        """The captions, and the scratch files that hold their images' pixels."""
-        cut = stretches(shards, _STRETCH_SAMPLES)
-        threads = max(1, self.visits.work.workers // max(len(cut), 1))  # For the cores that get no process.
-        function = partial(_write_pixels, self.folder, size, threads)
-        results = list(self.visits.results(side, cut, function, MEMBERS))
-        return [caption for captions, _ in results for caption in captions], [path for _, path in results]
+def _store_tokens(npz: zipfile.ZipFile, folder: Path, captions: list[str], settings: ExportSettings) -> dict[str, int]:
+    """Gives the entries in each vocabulary's file."""
+    entries = {}
+    for number, size in enumerate(dict.fromkeys(settings.vocab_sizes)):
+        suffix = f"_{size}" if number else ""
+        vocabulary = build_vocabulary(captions, size)
+        (folder / f"vocab{suffix}.json").write_text(json.dumps(vocabulary, indent=0) + "\n")
+        entries[f"vocab{suffix}.json"] = len(vocabulary)
+        ids = token_ids(captions, vocabulary, settings.max_tokens)
+        _store(npz, f"tokens{suffix}", ids.dtype, ids.shape, [ids.tobytes()])
+    for name, value in (("store_size", settings.store_size), ("max_tokens", settings.max_tokens)):
+        _store(npz, name, np.int64, (), [np.int64(value).tobytes()])
+    return entries
 
 
 def _write_pixels(folder: Path, size: int, threads: int, visit: Visit) -> tuple[list[str], Path]:

@@ -15,13 +15,12 @@ import orjson
 import yaml
 
 from wdspipe.errors import BadSample, Skip
-from wdspipe.export.output import ExportReport, Visits, staged
+from wdspipe.export.output import Export, ExportReport
 from wdspipe.media.boxes import Boxes, to_centred
 from wdspipe.media.geometry import Size
 from wdspipe.media.image import StoredImage
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.shard import Shard
-from wdspipe.shards.visits import Visit, stretches
+from wdspipe.shards.visits import Visit
 
 _NAMES = r"images|labels|annotations|data\.yaml"
 _STRETCH_SAMPLES = 500
@@ -44,24 +43,15 @@ class _Image(NamedTuple):
     crowds: int
 
 
-def export_boxes(
-    sides: Mapping[str, Sequence[Shard]],
-    out: str | os.PathLike[str],
-    layout: Literal["coco", "yolo"],
-    visits: Visits,
-    *,
-    overwrite: bool = False,
-) -> ExportReport:
+def export_boxes(job: Export, layout: Literal["coco", "yolo"]) -> ExportReport:
     """Classes are numbered by the alphabet, over all sides. The boxes are held in memory, and the images are not."""
-    with staged(out, _NAMES, overwrite=overwrite) as folder:
+    with job.staged(_NAMES) as folder:
         splits: dict[str, list[_Image]] = {}
-        for side, shards in sides.items():
+        for side in job.sides:
             split, images = _SPLITS.get(side, side), []
-            for some, notes in visits.results(
-                side, stretches(shards, _STRETCH_SAMPLES), partial(_write_images, folder, layout)
-            ):
+            for some, notes in job.results(side, _STRETCH_SAMPLES, partial(_write_images, folder, layout)):
                 images += some
-                visits.report.notes += notes
+                job.report.notes += notes
             splits[split] = list(_named(images, folder, split))
         names = sorted({name for images in splits.values() for image in images for name in image.names})
         classes = {name: number for number, name in enumerate(names)}
@@ -70,7 +60,7 @@ def export_boxes(
         if layout == "yolo":
             settings = {split: f"images/{split}" for split in splits} | {"names": dict(enumerate(names))}
             (folder / "data.yaml").write_bytes(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
-    return visits.report
+    return job.report
 
 
 def _write_images(folder: Path, layout: str, visit: Visit) -> tuple[list[_Image], Counter[str]]:

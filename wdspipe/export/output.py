@@ -4,10 +4,11 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.manifest import HIDDEN, SIDES
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.shard import Members, Shard
-from wdspipe.shards.visits import Stretch, Visit
+from wdspipe.shards.visits import Visit, stretches
 from wdspipe.shards.writing.output import claim
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
@@ -42,80 +43,75 @@ class ExportReport:
     notes: Counter[str] = field(default_factory=Counter)
 
 
-def locate_sides(shards: patterns.Locations) -> dict[str, list[Shard]]:
-    """The two sides of a split's folder, or any other shards as the train side."""
-    folder, *others = patterns.expand(shards)
-    if split := find_split(shards, Storage()):
-        folder, sides = split.folder, list(split.samples)
-    else:  # Sides that were made by hand have no manifest.
-        sides = [side for side in SIDES if not others and os.path.isdir(urls.join(folder, side))]
-    return {side: locate(urls.join(folder, side)) for side in sides} or {"train": locate(shards)}
-
-
-@contextmanager
-def staged(out: str | os.PathLike[str], names: str, *, overwrite: bool, recorded: bool = True) -> Iterator[Path]:
-    """A scratch folder. What it holds under names that match the pattern `names` goes to OUT, once all is whole.
-
-    Where such names may as well be the user's own, as `images` may, they are `recorded`.
-    """
-    destination, is_output = Destination(urls.normalize(os.fspath(out)), Storage()), re.compile(names).fullmatch
-    with claim(destination) as folder:
-        earlier = list(filter(is_output, destination.names()))
-        ours = (destination.read(_RECORD) or b"").decode().split() if recorded else earlier
-        if foreign := [name for name in earlier if name not in ours]:
-            raise UsageError(f"{destination.label} holds {foreign[0]}, which is not an export's: choose another OUT")
-        if earlier and not overwrite:
-            raise UsageError(f"{destination.label} already holds {earlier[0]}: choose another OUT, or pass --overwrite")
-        scratch = folder.work.with_name("export.unfinished")
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        try:
-            yield scratch
-            made = sorted(filter(is_output, os.listdir(scratch)))
-            files = [scratch / name for name in made]
-            if not destination.is_local:  # Only here can a folder be moved whole.
-                files = [path for top in files for path in [top, *top.rglob("*")] if path.is_file()]
-            destination.move_in(dict.fromkeys(earlier))
-            if recorded:
-                (scratch / "record").write_text("\n".join(made))
-                destination.move_in({_RECORD: scratch / "record"})
-            destination.move_in({path.relative_to(scratch).as_posix(): path for path in files})
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
 @dataclass
-class Visits:
-    """Runs an export's function over one side after another, and keeps the report."""
+class Export:
+    """One job, which a format's function carries out: within `staged`, it takes each side's `results`."""
 
+    shards: patterns.Locations
+    out: str | os.PathLike[str]
     work: Work = HERE
     strict: bool = False
+    overwrite: bool = False
     report: ExportReport = field(default_factory=ExportReport)
 
-    def results(
-        self, side: str, cut: Sequence[Stretch], function: Callable[[Visit], T], members: Members = None
-    ) -> Iterator[T]:
-        """The function must reject each sample that it does not write."""
-        report, first, unusable = self.report, None, 0
+    @cached_property
+    def sides(self) -> dict[str, list[Shard]]:
+        """The two sides of a split's folder, or any other shards as the train side."""
+        folder, *others = patterns.expand(self.shards)
+        if split := find_split(self.shards, Storage()):
+            folder, sides = split.folder, list(split.samples)
+        else:  # Sides that were made by hand have no manifest.
+            sides = [side for side in SIDES if not others and os.path.isdir(urls.join(folder, side))]
+        return {side: locate(urls.join(folder, side)) for side in sides} or {"train": locate(self.shards)}
+
+    @contextmanager
+    def staged(self, names: str, *, recorded: bool = True) -> Iterator[Path]:
+        """A scratch folder. What it holds under names that match the pattern `names` goes to OUT, once all is whole.
+
+        Where such names may as well be the user's own, as `images` may, they are `recorded`.
+        """
+        target, is_output = Destination(urls.normalize(os.fspath(self.out)), Storage()), re.compile(names).fullmatch
+        _ = self.sides  # Shards that are not there are named before OUT is made.
+        with claim(target) as folder:
+            earlier = list(filter(is_output, target.names()))
+            ours = (target.read(_RECORD) or b"").decode().split() if recorded else earlier
+            if foreign := [name for name in earlier if name not in ours]:
+                raise UsageError(f"{target.label} holds {foreign[0]}, which is not an export's: choose another OUT")
+            if earlier and not self.overwrite:
+                raise UsageError(f"{target.label} already holds {earlier[0]}: choose another OUT, or pass --overwrite")
+            scratch = folder.work.with_name("export.unfinished")
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            try:
+                yield scratch
+                made = sorted(filter(is_output, os.listdir(scratch)))
+                files = [scratch / name for name in made]
+                if not target.is_local:  # A store takes no folder whole.
+                    files = [path for top in files for path in [top, *top.rglob("*")] if path.is_file()]
+                target.move_in(dict.fromkeys(earlier))
+                if recorded:  # Another format's files stay, and so does their record.
+                    (scratch / "record").write_text("\n".join([*filterfalse(is_output, ours), *made]))
+                    target.move_in({_RECORD: scratch / "record"})
+                target.move_in({path.relative_to(scratch).as_posix(): path for path in files})
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def results(self, side: str, most: int, function: Callable[[Visit], T], members: Members = None) -> list[T]:
+        """Of stretches of up to `most` samples. The function must reject each sample that it does not write."""
+        report, results, first, unusable = self.report, [], None, 0
         report.samples[side] = 0
-        made = map_shards(
-            cut, partial(_counted, function), self.work, members=members, strict=self.strict, title=side, unit="samples"
-        )
+        cut = stretches(self.sides[side], most)
+        made = map_shards(cut, function, self.work, members=members, strict=self.strict, title=side, unit="samples")
         with closing(made):
             for receipt in made:
-                result, written = receipt.result
-                report.samples[side] += written
-                yield result
+                results.append(receipt.result)
+                report.samples[side] += receipt.readable - receipt.rejected
                 for damage in receipt.damage:
-                    if damage.reason not in report.rejected:
-                        report.examples.append(str(damage))
+                    report.examples += [] if damage.reason in report.rejected else [str(damage)]
                     report.rejected[damage.reason] += damage.samples
                     first, unusable = first or damage, unusable + 1
                 if unusable >= MOST_UNUSABLE and not report.samples[side]:
                     break
         if not report.samples[side]:
             raise DataError(f"nothing can be exported as {side}: {first or 'the shards hold no samples'}")
-
-
-def _counted(function: Callable[[Visit], T], visit: Visit) -> tuple[T, int]:
-    return function(visit), visit.readable - visit.rejected
+        return results

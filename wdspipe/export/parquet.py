@@ -1,21 +1,19 @@
 """Samples as parquet, in columns that need no wdspipe to be understood. Hugging Face's `datasets` shows the images."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import Skip, require
-from wdspipe.export.output import ExportReport, Visits, staged
+from wdspipe.export.output import Export, ExportReport
 from wdspipe.samples.annotations import BOXES, SPANS
 from wdspipe.samples.dialects.rows import without_turns
 from wdspipe.samples.members import members, sample_size
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
-from wdspipe.shards.shard import Shard
-from wdspipe.shards.visits import Visit, stretches
+from wdspipe.shards.visits import Visit
 
 _STRETCH_SAMPLES = 5000
 _GROUP_BYTES = 32 << 20
@@ -23,15 +21,13 @@ _MEANT = ("json", "cls", BOXES, SPANS)
 """Members whose meaning has columns of its own."""
 
 
-def export_parquet(
-    sides: Mapping[str, Sequence[Shard]], out: str | os.PathLike[str], visits: Visits, *, overwrite: bool = False
-) -> ExportReport:
+def export_parquet(job: Export) -> ExportReport:
     require("pyarrow.parquet", extra="parquet", purpose="--format parquet")
     _schema().empty_table()  # This imports what making a table does, once for all workers.
-    with staged(out, r"(train|eval)-\d+\.parquet", overwrite=overwrite) as folder:
-        for side, shards in sides.items():
-            list(visits.results(side, stretches(shards, _STRETCH_SAMPLES), partial(_write, folder, side)))
-    return visits.report
+    with job.staged(r"(train|eval)-\d+\.parquet") as folder:
+        for side in job.sides:
+            job.results(side, _STRETCH_SAMPLES, partial(_write, folder, side))
+    return job.report
 
 
 def _schema() -> Any:

@@ -3,12 +3,13 @@
 import logging
 import random
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import accumulate, islice
+from functools import partial
+from itertools import accumulate, groupby, islice, repeat
 from typing import NamedTuple
 
 from wdspipe.errors import DataError, StorageError, UsageError
@@ -105,18 +106,22 @@ def some_of(shards: Sequence[Shard], count: int, *, seed: int = 0, group: int = 
         return
     firsts = random.Random(seed).sample(range(0, total, group), max(count // group, 1))
     positions = sorted(first + step for first in firsts for step in range(group))
-    start = 0
-    for shard in shards:
-        end = start + (shard.count or 0)
-        mine = positions[bisect_left(positions, start) : bisect_left(positions, end)]
-        for at in range(0, len(mine), _TAKEN_TOGETHER):
-            some = mine[at : at + _TAKEN_TOGETHER]
-            for position, entry in zip(some, shard.take([position - start for position in some]), strict=True):
-                if isinstance(entry, Damage):
-                    warn(entry)
-                else:
-                    yield Placed(position, Sample(entry))
-        start = end
+    starts = list(accumulate((shard.count or 0 for shard in shards), initial=0))
+    for position, _, entry in entries_at(shards, starts, [position for position in positions if position < total]):
+        if isinstance(entry, Damage):
+            warn(entry)
+        else:
+            yield Placed(position, Sample(entry))
+
+
+def entries_at(
+    shards: Sequence[Shard], starts: Sequence[int], positions: Iterable[int]
+) -> Iterator[tuple[int, Shard, RawSample | Damage]]:
+    """What stands at some rising positions of a set. A shard without an index is read through only once."""
+    for after, group in groupby(positions, partial(bisect_right, starts)):
+        shard, start = shards[after - 1], starts[after - 1]
+        while some := list(islice(group, _TAKEN_TOGETHER if shard.indexed else None)):
+            yield from zip(some, repeat(shard), shard.take([position - start for position in some]))
 
 
 def find_position(shards: Sequence[Shard], position: int) -> Sample:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
+from operator import is_
 from typing import Any
 
 from wdspipe.errors import DataError, Skip, StorageError, UsageError, import_named, name_of_function, users_fault
@@ -68,8 +69,9 @@ class Caller:
     def _attempt(self, samples: Sequence[RawSample], ids: Sequence[str]) -> list[bytes]:
         """After a failure, each sample is tried alone, so that only the guilty one is lost."""
         function, keys = self.function, [sample["__key__"] for sample in samples]
+        given = list(map(Sample, samples))
         try:
-            rows = function(list(map(Sample, samples)))
+            rows = function(lent := given.copy())
             rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else rows
         except (UsageError, StorageError):
             raise
@@ -79,6 +81,11 @@ class Caller:
         else:
             if not isinstance(rows, list) or len(rows) != len(samples):
                 raise self._misfit(f"{rows!r:.80} for {len(samples)} samples")
+            if not all(map(is_, lent, given)) and set(map(id, lent)) == set(map(id, given)):
+                raise UsageError(
+                    f"{name_of_function(function)} changed the order of its list, so its rows may be of other samples: "
+                    "work on a copy, and give the rows in the order in which the samples came"
+                )
             return self._written(keys, rows, ids)
         return [line for at in range(len(samples)) for line in self._attempt([samples[at]], [ids[at]])]
 
@@ -101,7 +108,7 @@ class Caller:
         try:
             (line,) = lines_of([key], [columns or {}], [content])
         except TypeError as error:
-            return self._failure(key, content, error)
+            return self._failure(key, content, TypeError(f"its row cannot be written as JSON ({error})"))
         self._has_worked = True
         return line
 

@@ -1,15 +1,22 @@
 """A model by its name, a checkpoint or a LoRA adapter. Its own code is never run."""
 
 import json
+import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import UsageError, not_loaded, require
+from wdspipe.samples.box_styles import ALL_STYLES
+
+logger = logging.getLogger("wdspipe")
 
 _ADAPTER = "adapter_config.json"
 _PROCESSOR = ("processor_config.json", "preprocessor_config.json")
 _DECISIVE = ("*.safetensors", "*_model*.bin", "*config.json", "tokenizer.*", "chat_template.*")
+_TRAINER_STATE = "wdspipe_state.json"
+_WORDING = ("system", "box_style", "grounding", "prompts", "video", "overflow")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
@@ -33,6 +40,29 @@ def processor_of(name: str) -> str:
     if base := _base_of(folder):
         return processor_of(base)
     raise UsageError(f"{name} holds no processor: name the one that it was trained with, with --processor")
+
+
+def trained_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` options, and for the rest those with which `Trainer`'s checkpoint says that samples were worded."""
+    try:
+        (state, *_) = json.loads(Path(name, _TRAINER_STATE).read_bytes())["states"]
+        uses = [source["about"]["use"]["task settings"] for source in state["sources"]]
+    except (OSError, ValueError, KeyError, TypeError):  # It was saved in some other way.
+        return dict(given)
+    options = dict(given)
+    for option in [option for option in _WORDING if option not in given]:
+        values = [use.get(option) for use in uses if "chat_template" in use]
+        if any(value != values[0] for value in values):
+            logger.warning("%s was trained with several values of %s: choose one with --set", name, option)
+        elif values and values[0] is not None:
+            options[option] = values[0]
+    if "grounding" not in given and len(forms := options.pop("grounding", ())) == 1:
+        (options["grounding"],) = forms
+    if "video" not in given and "video" in options:
+        options["video"] = dict(zip(("fps", "max_frames"), options["video"], strict=True))
+    if "box_style" not in given and (style := options.get("box_style")) not in (None, *ALL_STYLES):
+        raise UsageError(f"{name} was trained with your box style {style}: name it with --set box_style=module:Class")
+    return options
 
 
 def version_of(name: str) -> object:

@@ -4,14 +4,13 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from wdspipe.curate.joining import Joiner
+from wdspipe.curate.joining import JoinedFiles, joined_table
 from wdspipe.curate.predictions import Predictions, Reading, Reply, marked_image, true_regions
 from wdspipe.curate.results import OutputFile, rows_of
 from wdspipe.curate.sql import checked_condition, columns_of, explained, quoted
-from wdspipe.curate.table import build_table, open_table
+from wdspipe.curate.table import build_table
 from wdspipe.errors import BadSample, DataError, UsageError, check_choice
 from wdspipe.predict.files import line_of, write_rows
 from wdspipe.predict.mark_metrics import Sums, box_sums, paired, point_sums
@@ -99,15 +98,13 @@ class Scorer:
         counts = ("samples", "predictions", *_COUNTS.get(str(self.metric), ()))
         return self._shares(sums) | {name: sums[name] for name in counts}
 
-    def by(self, column: str, shards: Sequence[Shard], joins: Sequence[Path], work: Work) -> list[dict[str, Any]]:
+    def by(self, column: str, shards: Sequence[Shard], files: JoinedFiles, work: Work) -> list[dict[str, Any]]:
         """The figures for each value of a column or an expression. A list counts for each of its items."""
         table = build_table(shards, work)
         at = {one.position: one for one in self.scored}
         groups: dict[str, list[Scored]] = defaultdict(list)
-        with open_table(table.path) as database:
-            joiner = Joiner(database, table)
-            for path in joins:
-                joiner.join(path)
+        with joined_table(table, files) as joiner:
+            database = joiner.database
             if column in columns_of(database):
                 column = quoted(column)
             checked_condition(database, f"({column}\n) IS NULL")

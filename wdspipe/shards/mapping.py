@@ -9,9 +9,8 @@ words = sum(receipt.result for receipt in map_shards(shards, count_words, Work(w
 import pickle
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from wdspipe.errors import DataError
 from wdspipe.processes import Work
@@ -59,16 +58,16 @@ def map_shards(
 
     # The Java machine that reads HDFS does not survive a fork.
     can_fork = not any(urls.scheme(stretch.shard.url) == "hdfs" for stretch in missing)
-    total = len(missing) if unit == "shards" else _known_samples(missing)
+    counts = [1 if unit == "shards" else stretch.known_count for stretch in missing]
+    total = None if None in counts else sum(filter(None, counts))
     with work.executor(len(missing), can_fork=can_fork) as executor, work.progress(title or unit, total) as advance:
-        visitor = _Visitor(function, members, strict, hashes_content=bool(receipts and receipts.refusal))
+        visit = partial(_visit, function, members, strict, bool(receipts and receipts.refusal))
         counts_itself = unit == "samples" and executor.is_here
         made: Iterator[_Made[R]]
         if executor.is_here:
-            made = (visitor.visit(stretch, advance if counts_itself else None) for stretch in missing)
+            made = (visit(stretch, advance if counts_itself else None) for stretch in missing)
         else:
-            pickled = pickle.dumps((uuid.uuid4().int, visitor))
-            made = executor.map(partial(_visit_in_worker, pickled), missing)
+            made = executor.map(partial(_visit_in_worker, pickle.dumps((uuid.uuid4().int, visit))), missing)
         for stretch, receipt in zip(stretches, kept, strict=True):
             if receipt is None:
                 receipt, data, is_final = next(made)
@@ -79,32 +78,26 @@ def map_shards(
             yield receipt
 
 
-def _known_samples(stretches: Sequence[Stretch]) -> int | None:
-    counts = [stretch.known_count for stretch in stretches]
-    return None if None in counts else sum(filter(None, counts))
-
-
-@dataclass(frozen=True)
-class _Visitor(Generic[R]):
-    function: Callable[[Visit], R]
-    members: Members
-    strict: bool
-    hashes_content: bool
-
-    def visit(self, stretch: Stretch, advance: Callable[[int], None] | None = None) -> _Made[R]:
-        # A listed checksum knows the content already.
-        hashes_content = self.hashes_content and not listed_stamp(stretch.shard.whole).checksum
-        visit = Visit(stretch, self.members, self.strict, hashes_content, advance)
-        result = self.function(visit)
-        receipt = Receipt(result, visit.end, visit.readable, visit.damage, visit.files, visit.content.hexdigest())
-        return receipt, visit.data, visit.is_final
+def _visit(
+    function: Callable[[Visit], R],
+    members: Members,
+    strict: bool,
+    is_output: bool,
+    stretch: Stretch,
+    advance: Callable[[int], None] | None = None,
+) -> _Made[R]:
+    hashes_content = is_output and not listed_stamp(stretch.shard.whole).checksum  # That knows the content already.
+    visit = Visit(stretch, members, strict, hashes_content, advance)
+    receipt = Receipt(function(visit), visit.end, visit.readable, visit.damage, visit.files, visit.content.hexdigest())
+    receipt.rejected = visit.rejected
+    return receipt, visit.data, visit.is_final
 
 
 def _visit_in_worker(pickled: bytes, stretch: Stretch) -> Any:
-    return _unpickled(pickled).visit(stretch)
+    return _unpickled(pickled)(stretch)
 
 
 @lru_cache(maxsize=1)
 def _unpickled(pickled: bytes) -> Any:
-    """This worker's copy of the visitor. A random number is pickled with it, so that no later job gets that copy."""
+    """This worker's copy of the function. A random number is pickled with it, so that no later job gets that copy."""
     return pickle.loads(pickled)[1]

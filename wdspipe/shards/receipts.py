@@ -32,7 +32,7 @@ class Receipt(Generic[R]):
     Attributes:
         result: what the function returned.
         end: the position after the last one, damaged or not.
-        readable: how many samples were whole.
+        readable, rejected: how many samples were whole, and how many of those the function could not use.
         damage: what could not be read, and the samples that the function rejected.
         files: the sizes of the files that belong to it, by name. It is void without them.
         content, function, source, data: digests of the samples, of what made it, of what the shard is known by, and
@@ -49,6 +49,7 @@ class Receipt(Generic[R]):
     function: str = ""
     source: str = ""
     data: str = ""
+    rejected: int = 0
     is_reused: bool = False
 
 

@@ -1,6 +1,5 @@
 """`wdspipe browse`"""
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -37,13 +36,14 @@ def browse(
     """
     work = jobs.work_of(workers, cluster)
     table = build_table(locate(shards), work)
-    files = Files(joins or (), predictions, encoding, box_style, processor)
+    files = Files(
+        predictions=predictions, joins=joins or (), encoding=encoding, box_style=box_style, processor=processor
+    )
     with (
         added(table, files) as additions,
         Browser(table, additions, shards, work, port) as browser,
         suppress(KeyboardInterrupt),
     ):
-        for match in additions.matches:
-            print(jobs.describe_match(match), file=sys.stderr)
+        jobs.print_matches(additions.matches)
         print(f"Browse {counted(sum(file.samples for file in table.files), 'sample')} at {browser.link}", flush=True)
         browser.serve_forever()

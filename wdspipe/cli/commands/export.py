@@ -8,10 +8,9 @@ from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option
 from wdspipe.cli.printing import counted, plain, print_counts, print_json, print_rejected
 from wdspipe.errors import UsageError
-from wdspipe.export import arrays
-from wdspipe.export.arrays import ExportSettings
+from wdspipe.export.arrays import ExportSettings, export_arrays
 from wdspipe.export.boxes import export_boxes
-from wdspipe.export.output import Visits, locate_sides
+from wdspipe.export.output import Export
 from wdspipe.export.parquet import export_parquet
 from wdspipe.storage import urls
 
@@ -49,13 +48,11 @@ def export(
     settings = ExportSettings(store_size=store_size, eval_size=eval_size, max_tokens=max_tokens, vocab_sizes=sizes)
     if layout != "npz" and settings != ExportSettings():
         raise UsageError("--store-size, --eval-size, --max-tokens and --vocab-size are only for --format npz")
-    work, sides = jobs.work_of(workers), locate_sides(shards)
+    job = Export(shards, out, jobs.work_of(workers), strict, overwrite)
     if layout == "npz":
-        report = arrays.export(sides, out, settings, work, strict=strict, overwrite=overwrite)
-    elif layout == "parquet":
-        report = export_parquet(sides, out, Visits(work, strict), overwrite=overwrite)
+        report = export_arrays(job, settings)
     else:
-        report = export_boxes(sides, out, layout, Visits(work, strict), overwrite=overwrite)
+        report = export_parquet(job) if layout == "parquet" else export_boxes(job, layout)
     print_rejected(report.examples)
     if as_json:
         print_json(vars(report))

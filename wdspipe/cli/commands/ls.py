@@ -1,10 +1,9 @@
 """`wdspipe ls`"""
 
-import json
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, starmap
 from typing import Annotated
 
 from wdspipe.cli import options
@@ -14,6 +13,7 @@ from wdspipe.cli.printing import format_bytes, plain
 from wdspipe.inspect.choosing import Filter, Placed, passing
 from wdspipe.inspect.shown import shown_text
 from wdspipe.samples.members import members, sample_size, size_of
+from wdspipe.samples.sample import Sample
 from wdspipe.shards.finding.locate import locate
 from wdspipe.storage.access import Storage
 
@@ -35,9 +35,10 @@ def ls(
     """
     samples = islice(passing(locate(shards, Storage(skip_missing=True)), chosen), limit)
     if as_json:
-        lines = _json_array(samples)
-    elif keys_only:
-        lines = (plain(sample["__key__"]) + "\n" for _, sample in samples)
+        _print_json(samples)
+        return
+    if keys_only:
+        lines: Iterator[str] = (plain(sample["__key__"]) + "\n" for _, sample in samples)
     elif sys.stdout.isatty():
         lines = _aligned(map(_columns, samples))
     else:
@@ -68,17 +69,12 @@ def _aligned(lines: Iterable[list[str]]) -> Iterator[str]:
         yield start + (caption if cell_len(caption) <= room else set_cell_size(caption, room - 1) + "…") + "\n"
 
 
-def _json_array(samples: Iterable[Placed]) -> Iterator[str]:
-    """One JSON array, written as it goes, with a line for each sample."""
-    before = "[\n"
-    for position, sample in samples:
-        entry = {
-            "position": position,
-            "key": sample["__key__"],
-            "shard": sample["__url__"],
-            "members": {suffix: size_of(value) for suffix, value in members(sample).items()},
-            "caption": shown_text(sample),
-        }
-        yield before + json.dumps(entry)
-        before = ",\n"
-    yield "[]\n" if before == "[\n" else "\n]\n"
+def _print_json(samples: Iterable[Placed]) -> None:
+    """One array, written as it goes."""
+    from wdspipe.curate.results import write_json
+
+    def row(position: int, sample: Sample) -> list[object]:
+        sizes = {suffix: size_of(value) for suffix, value in members(sample).items()}
+        return [position, sample["__key__"], sample["__url__"], sizes, shown_text(sample)]
+
+    write_json(["position", "key", "shard", "members", "caption"], starmap(row, samples), sys.stdout)

@@ -7,7 +7,7 @@ from wdspipe.cli.options import option, switch
 from wdspipe.predict.calling import Caller
 from wdspipe.predict.files import rows_file
 from wdspipe.predict.mapping import MapJob
-from wdspipe.predict.models import processor_of, resolved
+from wdspipe.predict.models import processor_of, resolved, trained_options
 from wdspipe.shards.finding.locate import locate
 
 _BATCHES_TOGETHER = 4
@@ -48,7 +48,7 @@ def predict(
         model_name=name,
         processor_name=processor,
         max_length=max_length,
-        options=options.parse_settings(settings),
+        options=trained_options(name, options.parse_settings(settings)),
         device=device,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,

@@ -13,11 +13,10 @@ import typer
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option
 from wdspipe.cli.printing import counted, plain, print_table, print_written
-from wdspipe.curate.joining import Joiner
+from wdspipe.curate.joining import JoinedFiles, joined_table
 from wdspipe.curate.results import as_text, columns_in, guarded, rows_of, write_csv, write_json
 from wdspipe.curate.sql import Database, explained, literal, write_parquet
-from wdspipe.curate.table import build_table, open_table
-from wdspipe.curate.tags import TagColumns
+from wdspipe.curate.table import build_table
 from wdspipe.errors import UsageError
 from wdspipe.inspect.text import shortened
 from wdspipe.shards.finding.locate import locate
@@ -51,11 +50,9 @@ def query(
     if out is not None and out.suffix.lower() not in _FORMATS:
         raise UsageError(f"the suffix of {out} must say what to write: {', '.join(_FORMATS)}")
     table = build_table(locate(shards), jobs.work_of(workers, cluster))
-    with open_table(table.path) as database, explained(database):
-        joiner = Joiner(database, table, encoding)
-        for path in joins or ():
-            print(jobs.describe_match(joiner.join(path)), file=sys.stderr)
-        TagColumns(database)
+    with joined_table(table, JoinedFiles(joins=joins or (), encoding=encoding)) as joiner, explained(joiner.database):
+        database = joiner.database
+        jobs.print_matches(joiner.joined)
         *before, last = database.extract_statements(text) or database.extract_statements("FROM samples")
         for statement in before:
             database.execute(statement)

@@ -9,6 +9,7 @@ import typer
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option, switch
 from wdspipe.cli.printing import counted, plain, print_json, print_table
+from wdspipe.curate.joining import JoinedFiles
 from wdspipe.curate.predictions import Reading, read_predictions
 from wdspipe.curate.results import as_text
 from wdspipe.errors import UsageError
@@ -72,7 +73,7 @@ def score(
     found, work = locate(shards), jobs.work_of(None)
     result = scorer.score(found, work)
     if by is not None:
-        result["by"] = scorer.by(by, found, joins or (), work)
+        result["by"] = scorer.by(by, found, JoinedFiles(joins=joins or (), encoding=encoding), work)
     if path:
         scorer.write(path)
     if result.get("without_boxes") == result["predictions"]:

@@ -1,18 +1,18 @@
 """What the user's files add to the samples on the page: joined columns, and a model's predictions."""
 
 import logging
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from wdspipe.curate.joining import Joiner, Match
+from wdspipe.curate.joining import JoinedFiles, Joiner, joined_table
 from wdspipe.curate.predictions import Predictions, Reading, read_predictions
-from wdspipe.curate.sql import Database, columns_of, write_parquet
-from wdspipe.curate.table import SampleTable, open_table
+from wdspipe.curate.sql import columns_of, write_parquet
+from wdspipe.curate.table import SampleTable
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.shown import readable
 from wdspipe.samples.regions import Region
@@ -24,13 +24,10 @@ logger = logging.getLogger("wdspipe")
 _SHOWN_AS_REPLIES = ("text", "replies")
 
 
-@dataclass(frozen=True)
-class Files:
+@dataclass(frozen=True, kw_only=True)
+class Files(JoinedFiles):
     """`box_style` and `processor` say how to find the marks in predictions that are only text."""
 
-    joins: Sequence[Path] = ()
-    predictions: Path | None = None
-    encoding: str | None = None
     box_style: str | None = None
     processor: str | None = None
 
@@ -43,12 +40,14 @@ class Additions:
         columns: those that they add or replace.
     """
 
-    def __init__(self, database: Database, table: SampleTable, files: Files, scratch: Path) -> None:
-        self._files, self._joiner, self._lock = files, Joiner(database, table, files.encoding), threading.Lock()
+    def __init__(self, joiner: Joiner, table: SampleTable, files: Files, scratch: Path) -> None:
+        self._files, self._joiner, self._lock, database = files, joiner, threading.Lock(), joiner.database
         self._reading, self._has_warned = Reading.named(files.box_style, files.processor), False
         self._predictions: Predictions | None = None
-        self.matches = [self._add_predictions(files.predictions)] if files.predictions else []
-        self.matches += map(self._joiner.join, files.joins)
+        for match in joiner.predicted:
+            if {"loss", "text"} & set(map(str.lower, match.columns)) != {"loss"}:  # A file of losses has no answers.
+                self._predictions = read_predictions(match.path, files.encoding)
+        self.matches = joiner.predicted + joiner.joined
         named = {name for match in self.matches for name in match.columns}
         stored = columns_of(database, "stored")
         self.columns = [name for name in columns_of(database) if name in named or name not in stored]
@@ -87,14 +86,9 @@ class Additions:
         options += [word for path in files.joins for word in ("--join", str(path))]
         return options + (["--encoding", files.encoding] if options and files.encoding else [])
 
-    def _add_predictions(self, path: Path) -> Match:
-        match = self._joiner.join_predictions(path)
-        if {"loss", "text"} & set(map(str.lower, match.columns)) != {"loss"}:  # A file of losses has no answers.
-            self._predictions = read_predictions(path, self._files.encoding)
-        return match
-
 
 @contextmanager
 def added(table: SampleTable, files: Files) -> Iterator[Additions]:
-    with open_table(table.path) as database, tempfile.TemporaryDirectory(prefix="wdspipe-") as scratch:
-        yield Additions(database, table, files, Path(scratch))
+    """The page's tags change, so they are left to its searches."""
+    with joined_table(table, files, with_tags=False) as joiner, TemporaryDirectory(prefix="wdspipe-") as scratch:
+        yield Additions(joiner, table, files, Path(scratch))

@@ -12,6 +12,7 @@ import numpy as np
 
 from wdspipe.convert.splits import Split, find_split, kept_hashes, side_of
 from wdspipe.errors import NotFoundError
+from wdspipe.inspect.choosing import entries_at
 from wdspipe.inspect.verify.findings import Finding, Findings
 from wdspipe.inspect.verify.overlap import Fingerprints, Positions, SetHashes
 from wdspipe.inspect.verify.shard_checks import Checked, check_shard
@@ -185,13 +186,10 @@ def _copies(
 
 
 def _keys_at(shards: list[Shard], starts: Positions, positions: Positions) -> list[tuple[Shard, str | None]]:
-    """The shard and key at each of some positions. Each shard is visited once, since that may mean reading it."""
-    numbers = np.searchsorted(starts, positions, "right") - 1
-    found = {}
-    for number in np.unique(numbers).tolist():
-        wanted = np.unique(positions[numbers == number])
-        for position, entry in zip(wanted, shards[number].take((wanted - starts[number]).tolist()), strict=True):
-            found[position] = shards[number], entry.key if isinstance(entry, Damage) else entry["__key__"]
+    found = {
+        position: (shard, entry.key if isinstance(entry, Damage) else entry["__key__"])
+        for position, shard, entry in entries_at(shards, starts.tolist(), np.unique(positions).tolist())
+    }
     return [found[position] for position in positions]
 
 
