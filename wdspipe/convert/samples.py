@@ -13,7 +13,7 @@ from wdspipe.convert.images import RESIZED, PreparedImage
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.signed_urls import unsign_urls
 from wdspipe.errors import BadSample, Skip, UsageError
-from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
+from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, stored_points
 from wdspipe.samples.caption_lists import entry_of, listed_captions
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD
 from wdspipe.samples.dialects.parsing import parse_conversation
@@ -28,7 +28,6 @@ from wdspipe.samples.dialects.rows import (
 from wdspipe.samples.json_marks import WRITTEN
 from wdspipe.samples.logits import LogitReader
 from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles
-from wdspipe.samples.points import stored_points
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import to_members
 from wdspipe.samples.turns import ACCEPTED, Conversation

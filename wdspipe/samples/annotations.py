@@ -1,6 +1,11 @@
-"""A sample's boxes, with whatever ties them to its caption, loaded and checked."""
+"""A caption's boxes and points, with whatever ties them to its words, loaded and checked.
+
+One field of `json` holds the points: `[{"phrase": "nose", "points": [[0.4, 0.3]]}, ...]`. Their phrases need not stand
+in the caption. A phrase without points says that the image has no such thing.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe.errors import BadSample
-from wdspipe.media.boxes import Boxes, to_corners
+from wdspipe.media.boxes import Boxes, is_inside, to_corners
 from wdspipe.samples.logits import LogitReader, Mention
+from wdspipe.samples.members import checked_text
 from wdspipe.samples.regions import Region, Span
 from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.shards.shard import RawSample
@@ -120,3 +126,31 @@ def _spans(spans: NDArray[np.int64], count: int, characters: int) -> NDArray[np.
         if not 0 <= start <= end <= characters:
             raise BadSample("bad spans", f"{start} to {end} is not within a caption of {characters} characters")
     return spans
+
+
+def stored_points(regions: Sequence[Region]) -> list[dict[str, Any]]:
+    """The field of `json` that holds a caption's points, for those of the regions that are not boxes alone."""
+    pointed = [_on_the_image(region) for region in regions if len(region.points) or not region.marks]
+    return [{"phrase": one.phrase, "points": one.points.astype(float).round(6).tolist()} for one in pointed]
+
+
+def with_points(boxed: list[Region], stored: Any, caption: str) -> list[Region]:
+    """The regions of a caption's boxes, with the stored points. Those of the same words become one region."""
+    try:
+        pointed = [Region(checked_text(entry["phrase"], "a phrase"), points=entry["points"]) for entry in stored]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise BadSample("bad points", "each entry needs a phrase, and points of two numbers") from None
+    regions = list(boxed)
+    for region in map(_on_the_image, pointed):
+        same = [at for at, other in enumerate(boxed) if other.phrase == region.phrase]
+        if len(same) == 1 and not len((other := regions[same[0]]).points):
+            regions[same[0]] = Region(other.phrase, other.boxes, 0, other.span, region.points)
+        else:
+            regions.append(found_in(caption, region) or region)
+    return regions
+
+
+def _on_the_image(region: Region) -> Region:
+    if not is_inside(region.points).all():
+        raise BadSample("bad points", f"those of {region.phrase!r:.80} must be fractions of the image")
+    return region

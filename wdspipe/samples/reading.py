@@ -1,7 +1,6 @@
 """`read`: the samples of a set, in stored order."""
 
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from wdspipe.errors import DataError, StorageError, UsageError, check_choice
 from wdspipe.samples.sample import Sample
@@ -27,7 +26,7 @@ def _raise(damage: Damage) -> None:
     raise DataError(str(damage))
 
 
-class _Reader(Generator[Sample, None, None]):
+class _Reader(Iterator[Sample]):
     """What `read` gives. After an outage it goes on, where a real generator would seem to have reached the end."""
 
     def __init__(self, progress: ResumablePass) -> None:
@@ -40,8 +39,5 @@ class _Reader(Generator[Sample, None, None]):
             self._rest = self._progress.rest()
             raise
 
-    def send(self, value: None) -> Sample:
-        return next(self)
-
-    def throw(self, *error: Any) -> Sample:  # type: ignore[override, unused-ignore]
-        return Sample(self._rest.throw(*error)[1])
+    def close(self) -> None:
+        self._rest.close()

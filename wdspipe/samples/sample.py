@@ -13,7 +13,7 @@ from wdspipe.media.boxes import Boxes
 from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
-from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, found_in, read_annotation
+from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, found_in, read_annotation, with_points
 from wdspipe.samples.caching import CachingDict, lazy
 from wdspipe.samples.caption_lists import listed_captions
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD, EveryField
@@ -40,7 +40,6 @@ from wdspipe.samples.members import (
     plain_members,
     text_of,
 )
-from wdspipe.samples.points import with_points
 from wdspipe.samples.regions import Region
 from wdspipe.samples.storing import plain_kind, to_members
 from wdspipe.samples.turns import ACCEPTED, REJECTED, Conversation

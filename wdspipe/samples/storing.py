@@ -10,10 +10,9 @@ import numpy as np
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.boxes import to_centred
-from wdspipe.samples.annotations import BOXES, SPANS
+from wdspipe.samples.annotations import BOXES, SPANS, stored_points
 from wdspipe.samples.dialects.rows import may_hold_turns
 from wdspipe.samples.members import KIND, POINTS, checked_text
-from wdspipe.samples.points import stored_points
 from wdspipe.samples.regions import Region
 from wdspipe.samples.turns import ACCEPTED, REJECTED, Conversation
 from wdspipe.shards.members import encode_member, json_default

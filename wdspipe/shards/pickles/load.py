@@ -52,7 +52,7 @@ def _read_pickle(
     """The next pickle in `file`. `storages` resolves the persistent ids in torch's files."""
     if depth > 2:
         raise Refused("it nests torch files in one another")
-    allowed = objects.Allowed(tensors, lambda inner, ids: _read_pickle(inner, storages=ids, depth=depth + 1))
+    allowed = objects.Allowed(tensors, partial(_read_old_torch_file, tensors=tensors, depth=depth + 1))
     unpickler = _Unpickler(file, allowed)
     if storages is not None:
         unpickler.persistent_load = storages  # type: ignore[method-assign,assignment]
@@ -92,11 +92,16 @@ def _read_torch_zip(data: bytes, tensors: bool) -> Any:
     return _read_pickle(io.BytesIO(files["data.pkl"]()), tensors=tensors, storages=storage)
 
 
-def _read_old_torch_file(data: bytes, tensors: bool) -> Any:
-    """Three pickles of heading, the value, the storages' keys, then the storages. So the value is read twice."""
+def _read_old_torch_file(data: bytes, tensors: bool, depth: int = 0) -> Any:
+    """Three pickles of heading, the value, the storages' keys, then the storages. So the value is read twice.
+
+    A plainly pickled tensor holds such a file too, whose value is its storage.
+    """
     file = io.BytesIO(data)
-    for _ in ("magic", "version", "machine"):
-        _read_pickle(file)
+    read = partial(_read_pickle, file, depth=depth)
+    magic, _version, _machine = read(), read(), read()
+    if magic != objects.TORCH_MAGIC:
+        raise ValueError("not a torch file")
     start = file.tell()
     storages: dict[str, objects.TorchStorage] = {}
 
@@ -104,14 +109,17 @@ def _read_old_torch_file(data: bytes, tensors: bool) -> Any:
         kind, key = objects.storage_named(identity)
         return storages.setdefault(key, objects.TorchStorage(kind, data))  # At first, bytes enough for any of them.
 
-    _read_pickle(file, storages=storage)
-    keys = _read_pickle(file)
+    read(storages=storage)
+    keys = read()
     if sorted(keys) != sorted(storages):
         raise ValueError("it does not list its storages")
     for key in keys:
-        storages[key] = objects.read_storage(file, storages[key].kind)
+        size = int.from_bytes(file.read(8), "little") * storages[key].kind.dtype.itemsize
+        if len(elements := file.read(min(size, 1 << 62))) != size:
+            raise ValueError("a torch storage is cut")
+        storages[key] = objects.TorchStorage(storages[key].kind, elements)
     file.seek(start)
-    return _read_pickle(file, tensors=tensors, storages=storage)
+    return read(tensors=tensors, storages=storage)
 
 
 class _Unpickler(pickle._Unpickler):

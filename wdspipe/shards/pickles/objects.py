@@ -1,6 +1,5 @@
 """Checked stand-ins for the few functions that a pickle may name. Neither NumPy's nor torch's own are called."""
 
-import io
 import math
 import re
 from collections import OrderedDict
@@ -70,15 +69,13 @@ class TorchStorage:
 
 STAND_INS = (Constructor, Dtype, StorageKind, TorchStorage)
 
-ReadInner = Callable[[io.BytesIO, Callable[[Any], Any] | None], Any]
-
 
 class Allowed:
     """The names that one pickle may use. It also bounds the bytes that they copy, over all calls."""
 
-    def __init__(self, tensors: bool, read_inner: ReadInner) -> None:
+    def __init__(self, tensors: bool, read_torch_file: Callable[[bytes], Any]) -> None:
         self._tensors = tensors
-        self._read_inner = read_inner
+        self._read_torch_file = read_torch_file
         self._budget = 2 * limits.MEMBER_BYTES.value
 
     def find(self, module: str, name: str) -> Constructor | StorageKind | Dtype:
@@ -108,7 +105,7 @@ class Allowed:
             "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
             "numpy.core.multiarray.scalar": lambda dtype, data: self._array(data, dtype, ())[()],
             "numpy.core.numeric._frombuffer": self._array,
-            "torch.storage._load_from_bytes": self._storage,
+            "torch.storage._load_from_bytes": lambda data: self._read_torch_file(self._bytes(data)),
             "torch._utils._rebuild_tensor_v2": self._tensor,
             "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(*given[:4], dtype=_dtype(given[6])),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
@@ -140,19 +137,6 @@ class Allowed:
         flat = np.frombuffer(bytearray(self._bytes(data)), _dtype(dtype))
         return flat.reshape(shape, order="F" if order == "F" else "C").transpose(axes or range(len(shape)))
 
-    def _storage(self, data: bytes) -> TorchStorage:
-        """A storage in torch's older file format: five pickles, an element count, and the elements."""
-        file = io.BytesIO(self._bytes(data))
-        if self._read_inner(file, None) != TORCH_MAGIC:
-            raise ValueError("not a torch storage")
-        for _ in ("version", "machine"):
-            self._read_inner(file, None)
-        kind = self._read_inner(file, lambda identity: storage_named(identity)[0])
-        self._read_inner(file, None)
-        if not isinstance(kind, StorageKind):
-            raise Refused("it holds something other than a storage where torch keeps one")
-        return read_storage(file, kind)
-
     def _tensor(self, storage: TorchStorage, offset: int, shape: Any, strides: Any, *_: Any, dtype: Any = None) -> Any:
         dtype = storage.kind.dtype if dtype is None else dtype
         if any(type(n) is not int or n < 0 for n in (offset, *shape, *strides)) or len(shape) > 32:
@@ -182,15 +166,6 @@ def storage_named(identity: Any) -> tuple[StorageKind, str]:
     if not isinstance(kind, StorageKind) or not isinstance(key, str) or any(view is not None for view in rest[2:]):
         raise Refused("it holds something other than a storage where torch keeps one")
     return kind, key
-
-
-def read_storage(file: io.BytesIO, kind: StorageKind) -> TorchStorage:
-    """An element count, and the elements."""
-    size = int.from_bytes(file.read(8), "little") * kind.dtype.itemsize
-    elements = file.read(min(size, 1 << 62))
-    if len(elements) != size:
-        raise ValueError("a torch storage is cut")
-    return TorchStorage(kind, elements)
 
 
 def set_state(target: Any, state: Any) -> None:
