@@ -105,7 +105,7 @@ class Allowed:
             "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
             "numpy.core.multiarray.scalar": lambda dtype, data: self._array(data, dtype, ())[()],
             "numpy.core.numeric._frombuffer": self._array,
-            "torch.storage._load_from_bytes": lambda data: self._read_torch_file(self._bytes(data)),
+            "torch.storage._load_from_bytes": self._storage,
             "torch._utils._rebuild_tensor_v2": self._tensor,
             "torch._utils._rebuild_tensor_v3": lambda *given: self._tensor(*given[:4], dtype=_dtype(given[6])),
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
@@ -136,6 +136,11 @@ class Allowed:
             return np.zeros(shape, _dtype(dtype))
         flat = np.frombuffer(bytearray(self._bytes(data)), _dtype(dtype))
         return flat.reshape(shape, order="F" if order == "F" else "C").transpose(axes or range(len(shape)))
+
+    def _storage(self, data: bytes) -> TorchStorage:
+        if not isinstance(storage := self._read_torch_file(self._bytes(data)), TorchStorage):
+            raise Refused("it holds something other than a storage where torch keeps one")
+        return storage
 
     def _tensor(self, storage: TorchStorage, offset: int, shape: Any, strides: Any, *_: Any, dtype: Any = None) -> Any:
         dtype = storage.kind.dtype if dtype is None else dtype
