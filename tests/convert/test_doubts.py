@@ -31,10 +31,26 @@ def test_boxes_on_a_turned_image_need_their_frame(tmp_path):
         assert grounding(samples[1]) == [("a dog", box)]
 
 
-def test_yolo_s_boxes_are_of_the_upright_image(tmp_path):
+VOC = "<annotation><object><name>dog</name><bndbox><xmin>11</xmin><ymin>21</ymin><xmax>30</xmax><ymax>40</ymax>"
+CREATEML = {"label": "dog", "coordinates": {"x": 20, "y": 30, "width": 20, "height": 20}}
+VIA = {"shape_attributes": {"name": "rect", "x": 10, "y": 20, "width": 20, "height": 20}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "0 0.1 0.3 0.1 0.2"),
+        ("a.xml", VOC + "</bndbox></object></annotation>"),
+        ("createml.json", [{"image": "a.jpg", "annotations": [CREATEML]}]),
+        ("via.json", {"a": {"filename": "a.jpg", "regions": [VIA | {"region_attributes": {"name": "dog"}}]}}),
+    ],
+    ids=["yolo", "voc", "createml", "via"],
+)
+def test_the_boxes_of_annotation_tools_are_of_the_upright_image(tmp_path, name, content):
     put(tmp_path / "set/a.jpg", turned_photo())
-    put(tmp_path / "set/a.txt", "0 0.1 0.3 0.1 0.2")
-    (sample,), _ = converted(tmp_path / "set", tmp_path / "out", class_names="dog")
+    put(tmp_path / "set" / name, content)
+    put(tmp_path / "set/classes.txt", "dog")
+    (sample,), _ = converted(tmp_path / "set", tmp_path / "out")
     assert grounding(sample) == [("dog", BOX)]
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from wdspipe.convert.samples import check_caption
 from wdspipe.convert.settings import Settings
@@ -17,24 +17,14 @@ from wdspipe.sources.base import Record
 from wdspipe.sources.gathering import gathered
 
 
-class FirstCaptions:
-    """Tells whether a record is its image's first: by its name, in shards by its bytes, and otherwise by its row."""
-
-    def __init__(self) -> None:
-        self._seen: set[int] = set()
-        self._previous: object = None
-
-    def __call__(self, record: Record) -> bool:
-        if record.image is None and not record.videos:
-            return True
-        if isinstance(record.image, bytes) and record.key is None:
-            is_first, self._previous = record.image is not self._previous, record.image
-            return is_first
-        image = record.image if isinstance(record.image, bytes) else ascii(record.image).encode()
-        identity = xxh3_64_intdigest(image + clips_of(record))
-        is_first = identity not in self._seen
-        self._seen.add(identity)
-        return is_first
+def first_captions(items: Iterable[SourceItem]) -> Iterator[SourceItem]:
+    seen: set[bytes] = set()
+    for item in items:
+        if isinstance(item, Record) and item.files():
+            if (medium := _digest(item.image) + clips_of(item)) in seen:
+                item = Skip("not an image's first caption")
+            seen.add(medium)
+        yield item
 
 
 def with_caption_lists(items: Iterable[SourceItem], settings: Settings) -> Iterator[SourceItem]:
@@ -68,8 +58,12 @@ def _images_of(item: SourceItem) -> bytes | None:
     """What the records that belong together share. None for one that stays alone."""
     if not isinstance(item, Record) or not item.files() or not _fits_a_list(item):
         return None
-    images = (image if isinstance(image, bytes) else ascii(image).encode() for image in (item.image, *item.more_images))
-    return b"".join(map(xxh3_128_digest, images)) + clips_of(item) + str(item.label).encode()
+    return b"".join(map(_digest, item.images)) + clips_of(item) + str(item.label).encode()
+
+
+def _digest(image: object) -> bytes:
+    """An image is known by its name, or else by its bytes."""
+    return xxh3_128_digest(image if isinstance(image, bytes) else ascii(image).encode())
 
 
 def _fits_a_list(record: Record) -> bool:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from wdspipe.convert.caption_lists import FirstCaptions
 from wdspipe.convert.images import File
 from wdspipe.convert.samples import may_be_in_old_form
 from wdspipe.convert.settings import Settings
@@ -96,9 +95,8 @@ def cut_chunks(items: Iterable[SourceItem]) -> Iterator[list[SourceItem]]:
 
 
 def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: int = 0) -> Iterator[SourceItem]:
-    """Give keys, and apply `--captions first`."""
+    """Each record with its key, the format of its boxes, and its videos."""
     number = first_key
-    is_first = FirstCaptions()
     for record in records:
         if isinstance(record, Rejected):
             yield record
@@ -110,9 +108,7 @@ def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: i
         # A copy, since a source may reuse its record. `dataclasses.replace` takes several times as long.
         own = Record(**vars(record))
         own.key, own.box_format = key, settings.box_format or record.box_format
-        item = with_videos_lifted(own, settings.image_column)
-        is_later = settings.captions == "first" and isinstance(item, Record) and not is_first(item)
-        yield Skip("not an image's first caption") if is_later else item
+        yield with_videos_lifted(own, settings.image_column)
 
 
 def is_only_copied(chunk: Chunk) -> bool:

@@ -11,7 +11,7 @@ from typing import IO, TypeAlias
 
 from wdspipe.convert.append import OldSet
 from wdspipe.convert.boxes import check_convention
-from wdspipe.convert.caption_lists import with_caption_lists
+from wdspipe.convert.caption_lists import first_captions, with_caption_lists
 from wdspipe.convert.chunks import Chunk, ChunkDigest, ChunkResult, cut_chunks, is_only_copied, keyed, stage_chunk
 from wdspipe.convert.identity import Hashes, caption_hash, repeated_captions
 from wdspipe.convert.planning import IN_OUT, ShardPlan, Staged, Target, plan_shards
@@ -78,6 +78,8 @@ class Reading:
         old = OldSet(job) if job and job.number else None
         repeated = self._repeated_captions
         items = keyed(self.source.records(), self.settings, old.first_key() if old else 0)
+        if self.settings.captions == "first":
+            items = first_captions(items)
         if isinstance(self.source, Layout) and "box_format" in self.source.reads and not self.settings.box_format:
             leading = list(islice(items, _CHECKED_RECORDS))
             check_convention((item for item in leading if isinstance(item, Record)), self._resolver)

@@ -122,11 +122,10 @@ def may_be_in_old_form(record: Record) -> bool:
     return isinstance(stored, bytes) and any(sign in stored for sign in _OLD_FORM)
 
 
-def in_stored_form(record: Record, image: bytes | None) -> Record:
-    """The record with those images as members, and without a blank one. `image` is the bytes of its own."""
-    sample = Sample({record.suffix or "jpg": image} if image is not None else {}, **record.members)
+def in_stored_form(record: Record, sample: Sample) -> Record:
+    """The record with those images as members, and without a blank one. `sample` is the record as it was stored."""
     names = [name for name, _ in sample.image_files]
-    if sample.kind == "document" or (None not in names and (names or image is None)):
+    if sample.kind == "document" or (None not in names and (names or record.image is None)):
         return record
     if any(problem.reason == UNKNOWN_FIELD for problem in sample.problems):
         return record  # The stored form has no place for the field.
@@ -135,9 +134,8 @@ def in_stored_form(record: Record, image: bytes | None) -> Record:
     return replace(record, image=members.pop(own) if own else None, suffix=own and kind_of(own), members=members)
 
 
-def with_turns_opened(record: Record, image: bytes | None) -> Record:
+def with_turns_opened(record: Record, sample: Sample) -> Record:
     """A conversation from other shards as the row that it was made from, so that `--ignore-fields` applies to it."""
-    sample = Sample({record.suffix or "jpg": image} if image is not None else {}, **record.members)
     if sample.kind != "conversation" or not sample.problems or (row := conversation_row(sample)) is None:
         return record
     images = [data for _, data in sample.image_files]

@@ -134,9 +134,9 @@ class Stage:
             if set(map(type, record.members.values())) != {bytes}:
                 record = replace(record, members=encoded(record.members))
             if settings.ignore_fields:
-                record = with_turns_opened(record, None if record.image is None else self._data(record.image))
+                record = with_turns_opened(record, self._as_stored(record))
             if may_be_in_old_form(record):
-                record = in_stored_form(record, None if record.image is None else self._data(record.image))
+                record = in_stored_form(record, self._as_stored(record))
         videos: list[PreparedVideo] = []
         if self._videos.has_videos(record):
             record, videos = self._videos.stored(record)
@@ -172,6 +172,10 @@ class Stage:
             self._sound_copies = 0 if skipped else self._sound_copies + bool(record.members)
         place = self._write(key, members, [*own, *videos])
         return [STAGED, counted, skipped, *place, _size_in_shard(key, members), *hashes, *identity]
+
+    def _as_stored(self, record: Record) -> Sample:
+        image = {} if record.image is None else {record.suffix or "jpg": self._data(record.image)}
+        return Sample(image, **record.members)
 
     def _write(self, key: str, members: dict[str, bytes], media: list[_Prepared]) -> tuple[int, int]:
         """Stage a sample that has these among its members. Gives its offset and length."""

@@ -13,13 +13,12 @@ from typing import Any
 from wdspipe.errors import DataError, NotFoundError, UsageError, import_named
 from wdspipe.shards.class_folders import is_image_name, is_visible, walk_files
 from wdspipe.shards.members import is_video_name
-from wdspipe.sources.annotated.coco import Coco
+from wdspipe.sources.annotated.coco import Coco, Mdetr
 from wdspipe.sources.annotated.createml import CreateMl
 from wdspipe.sources.annotated.cvat import Cvat
 from wdspipe.sources.annotated.flickr import FlickrEntities
 from wdspipe.sources.annotated.label_studio import LabelStudio
 from wdspipe.sources.annotated.labelme import LabelMe
-from wdspipe.sources.annotated.mdetr import Mdetr
 from wdspipe.sources.annotated.object_lines import Dota, Kitti
 from wdspipe.sources.annotated.odvg import Odvg
 from wdspipe.sources.annotated.refcoco import RefCoco, RefCocos
@@ -37,10 +36,9 @@ from wdspipe.sources.layout import (
     open_for_split,
 )
 from wdspipe.sources.layouts.conversations import ConversationFile
-from wdspipe.sources.layouts.extracted import Extracted
 from wdspipe.sources.layouts.folder import ClassFolders, ImageFolder
 from wdspipe.sources.layouts.mmc4 import Mmc4
-from wdspipe.sources.layouts.shards import Shards
+from wdspipe.sources.layouts.shards import Extracted, Shards
 from wdspipe.sources.layouts.text import TextFiles, shard_folders
 from wdspipe.sources.parsing.text_files import suffix_of
 from wdspipe.sources.splits import SplitsApart, files_meant, splits_in_names, splits_meant

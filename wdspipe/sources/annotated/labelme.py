@@ -4,7 +4,6 @@ import base64
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +65,7 @@ class LabelMe(PerImage):
                 raise
             image, info = base64.b64decode(row["imageData"]), {"image": row.get("imagePath") or pair.name}
         size = stated_size(row, "imageWidth", "imageHeight")
-        record = objects.record(image, "xyxy", size, info | without(row, "imageData", "imagePath", "image"))
-        yield replace(record, box_frame="upright")  # LabelMe shows an image as its EXIF turns it.
+        yield objects.record(image, "xyxy", size, info | without(row, "imageData", "imagePath", "image"))
 
 
 def _shapes(row: TableRow) -> list[tuple[Any, str, list[Any]]]:

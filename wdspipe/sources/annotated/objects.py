@@ -43,7 +43,10 @@ class Objects:
     def record(
         self, image: bytes | str | Path, box_format: str, size: tuple[float, float] | None, info: Mapping[str, Any]
     ) -> Record:
-        """The caption lists the names. An empty one says that nothing is there, so it must be true."""
+        """The caption lists the names. An empty one says that nothing is there, so it must be true.
+
+        Today's annotation tools, and YOLO's trainers, turn an image by its EXIF. A stated size outranks that.
+        """
         if self._left_out and not self._boxes:
             raise BadSample("no box", f"it has only {', '.join(self._left_out)}")
         caption, spans = list_names(self._names)
@@ -54,6 +57,7 @@ class Objects:
             caption=caption,
             boxes=self._boxes,
             box_format=box_format,
+            box_frame="upright",
             spans=spans,
             size=size,
             info=info,

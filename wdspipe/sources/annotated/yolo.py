@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
@@ -165,8 +164,7 @@ class Yolo(PerImage):
             objects.add(name, box)
         objects.notes["images with no label file, taken to have no objects"] += pair.annotation is None
         image, info = self.image_for(pair)
-        # YOLO's trainers turn an image by its EXIF before they apply its labels.
-        yield replace(objects.record(image, _FORMAT, None, {**info, "labels": lines}), box_frame="upright")
+        yield objects.record(image, _FORMAT, None, {**info, "labels": lines})
 
     def _box(self, values: list[float], pose_length: int | None, objects: Objects) -> list[float]:
         """Of a longer line: a box with a score or track before or after it, a box and key points, or a polygon."""

@@ -1,18 +1,24 @@
 """Conversations: LLaVA's and ShareGPT's `conversations`, and `messages`.
 
 A row's images are found here. Its turns stay in the record's `info`, and the workers bring them to the stored form.
+Boxes and points that they have as text are counted, or with `--box-style` made ms-swift's `objects`.
 """
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from wdspipe.errors import BadSample, UsageError
+from wdspipe.media.boxes import Boxes
 from wdspipe.media.decoding import read_header
 from wdspipe.media.geometry import Size, within_budget
-from wdspipe.samples.box_styles import NamedStyle, box_style
+from wdspipe.samples import json_marks
+from wdspipe.samples.box_styles import ALL_STYLES, STYLES, NamedStyle, box_style
 from wdspipe.samples.dialects.images import image_fields, image_names, image_or_name
+from wdspipe.samples.dialects.objects import BOX_PLACEHOLDER, REFERENCE
 from wdspipe.samples.dialects.rows import fields_read, has_turns, turns_field, with_turns
 from wdspipe.samples.dialects.videos import fields_for_videos, video_fields
 from wdspipe.samples.members import EMBEDDED_IMAGES, images_in
@@ -21,11 +27,15 @@ from wdspipe.shards.tables.roles import CAPTIONS, IMAGE_FIELDS, match
 from wdspipe.sources.base import Options, Record
 from wdspipe.sources.layout import Layout, RowLayout, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow
-from wdspipe.sources.written_marks import Lifter, marks_in, notes_on
 
 _CONTENTS = ("value", "content", "user", "human", "assistant", "gpt")
 _QWEN_STEP = 28
 _IMAGE_KEY = re.compile(r"<image_\d+>")
+_MAY_HAVE_MARKS = re.compile(r"[0-9<](?:\s*,\s*\d|><|point|(?<!<)(?:\D{1,24}\d+){3})")
+"""A quick look, since trying every style on every text takes longer than the rest of a conversion."""
+_NUMBER = r"\s*\d{1,4}(?:\.\d+)?\s*"
+_BARE = re.compile(rf"[\[(]{_NUMBER},{_NUMBER}(?:,{_NUMBER},{_NUMBER})?[\])]")
+_POINT_STYLES = list({type(style.points): style.points for style in ALL_STYLES.values()}.values())
 
 
 class ConversationFile(RowLayout):
@@ -57,7 +67,7 @@ def conversation_record(row: TableRow, source: Layout) -> Record:
     source.account.read_fields |= fields_for_videos(row) if video_fields(row) else set()
     if source.options.box_style:
         info = _with_marks_lifted(info, box_style(source.options.box_style), images, source)
-    notes = notes_on(_texts(info) if source.options.box_style else texts)
+    notes = _notes_on(_texts(info) if source.options.box_style else texts)
     return Record(image=images[0] if images else None, more_images=images[1:], info=info, notes=notes)
 
 
@@ -122,14 +132,14 @@ def _texts(row: Mapping[str, Any]) -> list[str]:
 
 def _with_marks_lifted(row: TableRow, style: NamedStyle, images: list[bytes | str], source: Layout) -> TableRow:
     """Boxes and points that the turns write as text become `objects`, with placeholders where they stood."""
-    if not any(list(marks_in(text, style)) for text in _texts(row)):
+    if not any(list(_marks_in(text, style)) for text in _texts(row)):
         return row
     if row.get("objects"):
         raise BadSample("bad conversation", "it has boxes both in its text and in objects")
     if len(images) != 1:
         raise BadSample("bad boxes", f"boxes in text need one image to lie on, and the row has {len(images)}")
     size = read_header(source.read_image(images[0]) if isinstance(images[0], str) else images[0]).size
-    lifter = Lifter(style, _pixel_frame(size, source.options) if style.needs_size else size)
+    lifter = _Lifter(style, _pixel_frame(size, source.options) if style.needs_size else size)
     return _map_texts(row, lifter) | {"objects": lifter.objects()}
 
 
@@ -143,3 +153,67 @@ def _pixel_frame(size: Size, options: Options) -> Size:
     if options.box_pixels == "image":
         return size
     return within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, int(options.box_pixels))
+
+
+class _Mark(NamedTuple):
+    """Rows of four fractions, or of two, that take up `text[start:end]` with their phrase."""
+
+    start: int
+    end: int
+    phrase: str
+    rows: Boxes
+
+
+class _Lifter:
+    """Puts placeholders where a row's texts have marks in a style, and collects those in order."""
+
+    def __init__(self, style: NamedStyle, size: Size) -> None:
+        self._style, self._size = style, size
+        self._phrases: list[str] = []
+        self._rows: list[list[float]] = []
+
+    def __call__(self, text: str) -> str:
+        pieces, reached = [], 0
+        for start, end, phrase, rows in sorted(_marks_in(text, self._style, self._size), key=lambda mark: mark.start):
+            pieces += [text[reached:start], REFERENCE if phrase else "", BOX_PLACEHOLDER * len(rows)]
+            self._phrases += [phrase] if phrase else []
+            self._rows += rows.tolist()
+            reached = end
+        return "".join([*pieces, text[reached:]])
+
+    def objects(self) -> dict[str, object]:
+        return {"ref": self._phrases, "bbox": self._rows, "bbox_type": "norm1"}
+
+
+def _marks_in(text: str, style: NamedStyle, size: Size = (1, 1)) -> Iterator[_Mark]:
+    if not _MAY_HAVE_MARKS.search(text):
+        return
+    for start, end, phrase, rows in (*style.find(text, size), *style.points.find(text, size)):
+        if style.name == "llava" and rows.shape[1] == 4:  # Its boxes stand in running text, which marks no phrase.
+            yield _Mark(text.index("[", start + len(phrase)), end, "", _unpadded(rows, size))
+        elif not json_marks.WRITTEN.search(text, start, end):
+            yield _Mark(start, end, phrase, rows)
+    for found in json_marks.WRITTEN.finditer(text):
+        is_gemini = found["field"] == "box"
+        if not style.name.startswith("gemma" if is_gemini else "qwen"):
+            continue
+        pairs = np.array(found["numbers"][1:-1].split(","), np.float32).reshape(-1, 2)
+        fractions = (pairs[:, ::-1] if is_gemini else pairs) / np.array(size if style.needs_size else 1000, np.float32)
+        yield _Mark(*found.span("numbers"), "", np.array([fractions.ravel()], np.float32))
+
+
+def _notes_on(texts: list[str]) -> dict[str, int]:
+    """What the summary counts of texts whose marks stay as they are written."""
+    if not (texts := list(filter(_MAY_HAVE_MARKS.search, texts))):
+        return {}
+    if any(style.find(text, (1, 1)) for text in texts for style in STYLES.values()):
+        return {"conversations whose boxes stay text (see --box-style)": 1}
+    if any(any(True for _ in style.find(text, (1, 1))) for text in texts for style in _POINT_STYLES):
+        return {"conversations whose points stay text (see --box-style)": 1}
+    return {"conversations with numbers like coordinates, which stay text": any(map(_BARE.search, texts))}
+
+
+def _unpadded(corners: Boxes, size: Size) -> Boxes:
+    """LLaVA's fractions are of the image padded to a square."""
+    scale = max(size) / np.array(size * 2, np.float32)
+    return np.asarray((corners - 0.5) * scale + 0.5, np.float32)

@@ -1,31 +1,34 @@
-"""Existing tars: WebDataset shards, img2dataset's, or a tar of tars. Their members stay as they are."""
+"""Existing shards, such as WebDataset's or img2dataset's, packed or not. Their members stay as they are."""
 
 import os
 import pickle
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 
-from wdspipe.errors import BadSample, UsageError
+from wdspipe.errors import BadSample, StorageError, UsageError
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.members import json_of, members
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.class_folders import is_image_name
+from wdspipe.shards.class_folders import is_image_name, walk_files
 from wdspipe.shards.finding.locator import TAR_NAME
 from wdspipe.shards.listings import is_our_folder
+from wdspipe.shards.manifest import HIDDEN
 from wdspipe.shards.members import IMAGE_SUFFIXES
 from wdspipe.shards.selections.file import is_selection
 from wdspipe.shards.shard import RawSample, Shard
+from wdspipe.shards.tar.grouping import split_name
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.tar.survey import suffixes_by_key
 from wdspipe.sources.annotated.yolo import Yolo
-from wdspipe.sources.base import Options, Record, Rejected
-from wdspipe.sources.layout import parsed_rows, without
+from wdspipe.sources.base import Options, Record, Rejected, digest_of
+from wdspipe.sources.image_paths import read_file
+from wdspipe.sources.layout import CONTAINER, Layout, parsed, parsed_rows, without
 from wdspipe.sources.stored import Entries, Stored, stored_samples
 from wdspipe.storage import urls
 
@@ -37,6 +40,11 @@ OPTIONAL = frozenset({"json", BOXES, SPANS, LOGITS})
 _NUMBERED = re.compile(rf"\d+\.({'|'.join(IMAGE_SUFFIXES)})")
 _DOT = "all that follows the first dot of a name is its suffix, so unpack the tar and convert the folder"
 _ANNOTATIONS = {"txt", "xml", "json", "csv", "jsonl"}
+_MARKER = f"{HIDDEN}/extracted"
+_OWN_MEMBERS = (".boxes.pyd", ".spans.pyd", ".logits.pyd", ".data.pyd", ".cls")
+"""Only shards have these, so they tell the layout without the marker."""
+_CHOICES = ("caption_column", "box_column", "label_column", "box_format")
+"""With one of these, the user wants the files read as a folder of images."""
 _SURVEYED_SAMPLES = 200
 _MOST_SURVEYED_MEMBERS = 1_000_000
 
@@ -233,3 +241,69 @@ def _regrouped(entries: Entries, awaited: frozenset[str] | None) -> Entries:
                 waiting[key] = spool.seek(0, 2)
                 pickle.dump((where, sample), spool)
         yield from map(recall, waiting.values())
+
+
+class Extracted(Layout):
+    """Samples as `KEY.SUFFIX` files, the way `wdspipe extract` and `tar x` leave them."""
+
+    name = "extracted"
+    priority = CONTAINER
+
+    @classmethod
+    def detect(cls, path: Path, options: Options) -> bool:
+        if not path.is_dir() or any(getattr(options, name) is not None for name in _CHOICES):
+            return False
+        with suppress(StorageError):
+            for _, names in islice(walk_files(path), 3):
+                keys = {name.partition(".")[0] for name in names}
+                if 2 * len({name.partition(".")[0] for name in names if name.endswith(_OWN_MEMBERS)}) > len(keys):
+                    return True
+        return (path / _MARKER).exists()
+
+    def count(self) -> int:
+        return len(self._samples)
+
+    def image_format(self) -> str:
+        return "keep"
+
+    def files(self) -> list[Path]:
+        return [self.path / name for members in self._samples.values() for name in members.values()]
+
+    def fingerprint(self) -> str:
+        """Names alone. Content is compared as it is read."""
+        return digest_of(name for members in self._samples.values() for name in members.values())
+
+    def records(self) -> Iterator[Record | Rejected]:
+        for key, names in self._samples.items():
+            yield from parsed(key, self._parse, key, names)
+
+    def _parse(self, key: str, names: dict[str, str]) -> Iterator[Record]:
+        suffix = image_suffix(names)
+        image = self.path / names[suffix] if suffix else None
+        yield Record(key=key, image=image, suffix=suffix, members=self._read(without(names, suffix)), info=None)
+
+    def _read(self, names: Mapping[str, str]) -> dict[str, bytes]:
+        return {suffix: read_file(f"{self.path}/{name}") for suffix, name in names.items()}
+
+    @cached_property
+    def _samples(self) -> dict[str, dict[str, str]]:
+        """Each key's files by suffix. A key that lacks the usual members, such as a README's, is no sample."""
+        samples: dict[str, dict[str, str]] = {}
+        for prefix, names in walk_files(self.path):
+            for name in names:
+                if found := split_name(prefix + name):
+                    key, suffix = found
+                    samples.setdefault(key, {}).setdefault(suffix, prefix + name)
+        counts = Counter(kind for names in samples.values() for kind in kinds_of(tuple(names)))
+        usual = usual_members(counts, len(samples))
+        known, required = usual | OPTIONAL | {IMAGE, "txt", "cls"}, usual - OPTIONAL
+        kept = (
+            (key, {suffix: name for suffix, name in names.items() if kinds_of((suffix,)) <= known})
+            for key, names in samples.items()
+        )
+        return {key: names for key, names in kept if names and self._is_sample(names, required)}
+
+    def _is_sample(self, names: dict[str, str], required: frozenset[str]) -> bool:
+        with suppress(BadSample):
+            return required <= kinds_of(tuple(names)) or stands_alone(self._read(names))
+        return False
