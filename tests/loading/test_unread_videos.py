@@ -196,7 +196,12 @@ def test_an_unread_video_can_be_written_or_taken_out(foreign, tmp_path):
     task = Middle()
     task.load = lambda item: item[0]
     [sample] = next(iter(wdspipe.Loader(foreign, task, batch_size=1, num_workers=0, shuffle=False)))
-    assert "mp4" not in list(sample)
+    assert "mp4" not in dict.keys(sample)
+    whole = next(each for each in wdspipe.read(foreign) if each.key == sample.key)
+    for same in (sample, sample.replace(), sample.renamed({"words": "txt"}), sample | {}):
+        assert "mp4" not in dict.keys(same) and dict(same)["mp4"] == whole["mp4"]
+    assert {**sample} == dict(sample.items()) == whole and len(sample) == len(whole)
+    assert sorted(sample) == sorted(sample.keys()) == sorted(whole) and whole["mp4"] in sample.values()
     with wdspipe.Writer(tmp_path / "copy") as writer:
         writer.write(sample)
     assert next(iter(wdspipe.read(tmp_path / "copy")))["mp4"] == sample.pop("mp4")

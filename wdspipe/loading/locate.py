@@ -16,8 +16,8 @@ from wdspipe.fingerprint import fingerprint_of
 from wdspipe.loading.catalog import Catalog, digest_of_names, digest_of_numbers
 from wdspipe.loading.contents import Contents
 from wdspipe.loading.mix import NamedSource
+from wdspipe.samples.sample import new_sample
 from wdspipe.samples.transforms import Transform, check_transform
-from wdspipe.samples.videos import video_members
 from wdspipe.shards.finding.lost_manifests import locate_whole
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
@@ -192,7 +192,8 @@ def _begins_with_video(source: LocatedSource) -> bool:
     shard = source.shards[0].whole
     if source.task.expects_videos or shard.fields or urls.is_pipe(shard.url):
         return False
-    return any(isinstance(sample, dict) and video_members(sample) for sample in shard.take([0], source.members))
+    (first,) = shard.take([0], source.members)
+    return isinstance(first, dict) and bool(new_sample(first).video_members)
 
 
 @contextmanager

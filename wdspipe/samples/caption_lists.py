@@ -40,7 +40,7 @@ def with_drawn_caption(sample: Sample, rng: np.random.Generator) -> Sample:
     if ALL_CAPTIONS not in sample or len(entries := listed_captions(sample)) < 2:
         return sample
     entry = entries[number := rng.integers(len(entries))]
-    drawn = {name: value for name, value in sample.items() if name not in (BOXES, SPANS)}
+    drawn = {name: value for name, value in dict.items(sample) if name not in (BOXES, SPANS)}
     drawn["txt"] = sample.captions[number].encode()
     if "boxes" in entry:
         try:

@@ -85,8 +85,8 @@ def content_of(suffix: str, value: Any) -> Any:
 
 
 def members(sample: RawSample) -> dict[str, Any]:
-    """The sample without its key and location, and without a table's empty cells."""
-    return {suffix: value for suffix, value in sample.items() if suffix[:2] != "__" and value is not None}
+    """The sample without its key and location, a table's empty cells, and videos that are still unread."""
+    return {suffix: value for suffix, value in dict.items(sample) if suffix[:2] != "__" and value is not None}
 
 
 def size_of(value: Any) -> int:

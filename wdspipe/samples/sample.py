@@ -1,7 +1,7 @@
 """`Sample`: the one reading of what a sample's members mean, for tasks, viewers, the table and `convert`."""
 
 import io
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -191,11 +191,6 @@ class Sample(CachingDict, Displayed):
     def video_members(self) -> list[str]:
         return video_members(self)
 
-    def __missing__(self, name: str) -> bytes:
-        if name not in self.get(UNREAD, ()):
-            raise KeyError(name)
-        return bytes(self[UNREAD][name].read())
-
     @lazy
     def annotation(self) -> Annotation | None:
         """The caption's boxes as they are stored, for a task that has its own thresholds for logits."""
@@ -302,28 +297,27 @@ class Sample(CachingDict, Displayed):
             fields=fields,
             record_kind=True,
         )
-        return Sample({name: value for name, value in self.items() if name not in gone} | made)
+        return new_sample({name: value for name, value in dict.items(self) if name not in gone} | made)
 
     def renamed(self, columns: Mapping[str, str]) -> "Sample":
         """With members under other names. `columns` maps the names that are wanted to those that are stored.
 
         Another `txt` is a new caption, as for `replace`, unless its own spans come with it.
         """
-        kept = {name: value for name, value in self.items() if name not in columns}
-        sample = Sample(kept | {wanted: self[stored] for wanted, stored in columns.items() if stored in self})
+        kept = {name: value for name, value in dict.items(self) if name not in columns}
+        sample = new_sample(kept | {wanted: self[stored] for wanted, stored in columns.items() if stored in self})
         if UNJOINED in self:
             sample[UNJOINED] = {name: value for name, value in self[UNJOINED].items() if name not in columns}
         if "txt" not in columns or "txt" not in sample or not columns.keys().isdisjoint(_ANNOTATION):
             return sample
         if (BOXES in sample or sample.pointed) and "txt" in self:
-            return Sample(sample | {"txt": self["txt"]}).replace(caption=sample.caption)
+            return new_sample(sample | {"txt": self["txt"]}).replace(caption=sample.caption)
         return sample.replace(caption=sample.caption) if sample._is_conversation else sample
 
     def for_storing(self) -> "Sample":
         """The sample with members that mean the same once its joined columns can no longer be told from the rest."""
         if UNREAD in self:
-            held = {name: value for name, value in self.items() if name != UNREAD}
-            return Sample(held | {name: self[name] for name in self[UNREAD]}).for_storing()
+            return Sample(self.items()).for_storing()
         if UNJOINED not in self:
             return self
         if self._document is not None:
@@ -477,22 +471,44 @@ class Sample(CachingDict, Displayed):
 
 
 class _PartlyRead(Sample):
-    """Its unread videos answer to their names like any member. Other samples are spared these slower methods."""
+    """Its unread videos are members like any other, and asking for their values reads them.
+
+    Other samples are spared these slower methods. `dict.items` gives only what is held.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        names = dict.fromkeys([*super().__iter__(), *self[UNREAD]])
+        return (name for name in names if name != UNREAD)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in super().get(UNREAD, ())
+        return super().__contains__(name) or name in self[UNREAD]
 
-    def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+    def __missing__(self, name: str) -> Any:
+        return {} if name == UNREAD else self[UNREAD][name].read()
+
+    def __delitem__(self, name: str) -> None:
+        if name not in self[UNREAD] or super().__contains__(name):
+            super().__delitem__(name)
+        self[UNREAD] = {other: video for other, video in self[UNREAD].items() if other != name}
+
+    def __or__(self, other: Any) -> Any:
+        return _PartlyRead(dict(dict.items(self)) | other)
+
+    get, keys, items, values = Mapping.get, Mapping.keys, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def pop(self, name: str, /, *default: Any) -> Any:
-        if name in self.get(UNREAD, ()):
-            self.update({name: self[name], UNREAD: {other: at for other, at in self[UNREAD].items() if other != name}})
-        return super().pop(name, *default)
+        if name not in self:
+            return super().pop(name, *default)
+        value = self[name]
+        del self[name]
+        return value
 
 
 def new_sample(sample: RawSample) -> Sample:
-    return _PartlyRead(sample) if UNREAD in sample else Sample(sample)
+    return _PartlyRead(dict.items(sample)) if UNREAD in sample else Sample(sample)
 
 
 def as_sample(sample: RawSample) -> Sample:

@@ -17,8 +17,7 @@ def video_members(sample: RawSample) -> list[str]:
     """`mp4`, or `0.mp4`, `1.mp4`, ..., or for want of those any such as `input.mp4`, read yet or not."""
     if isinstance(column := sample.get("video"), bytes) and container_of(column):  # A table's.
         return ["video"]
-    names = (*sample, *sample[UNREAD]) if UNREAD in sample else tuple(sample)
-    return [name for name in _video_names(names) if dict.get(sample, name, b"") is not None]
+    return [name for name in _video_names(tuple(sample)) if dict.get(sample, name, b"") is not None]
 
 
 def read_videos(sample: RawSample) -> list[StoredVideo]:
@@ -37,7 +36,7 @@ def videos_last(members: dict[str, bytes]) -> dict[str, bytes]:
 
 
 def _video(sample: RawSample, name: str) -> StoredVideo:
-    content: Any = {**sample.get(UNREAD, {}), **sample}[name]  # `sample[name]` would read it.
+    content: Any = dict.get(sample, name, sample.get(UNREAD, {}).get(name))  # `sample[name]` would read it.
     if not isinstance(content, bytes | Unread):
         raise BadSample(UNREADABLE, f"{name} is a {type(content).__name__}, not bytes")
     stored = sample.get(name + TIMELINE)
@@ -49,7 +48,7 @@ def _video(sample: RawSample, name: str) -> StoredVideo:
 
 @lru_cache(maxsize=1024)
 def _video_names(names: tuple[str, ...]) -> list[str]:
-    videos = [name for name in dict.fromkeys(names) if name.rpartition(".")[2] in VIDEO_SUFFIXES]
+    videos = [name for name in names if name.rpartition(".")[2] in VIDEO_SUFFIXES]
     own = [name for name in VIDEO_SUFFIXES if name in videos][:1]
     numbered = {int(prefix): name for name in videos if (prefix := name.rpartition(".")[0]).isdecimal()}
     return own + [numbered[number] for number in sorted(numbered)] or videos

@@ -131,7 +131,7 @@ class TaskSteps:
 def _digest_of_changes(sample: Sample, stored: BlockSample) -> int:
     """Of the names of its members, and of those that are new. Objects other than plain values count only by name."""
     digest = 0
-    for name, value in sample.items():
+    for name, value in dict.items(sample):  # Which reads no video.
         if name == "__url__" or (isinstance(value, bytes) and value == stored.sample.get(name)):
             value = b""
         elif not isinstance(value, bytes):
@@ -179,7 +179,7 @@ def as_sample(
     stored: RawSample, columns: Mapping[str, str], transform: Transform | None, rng: np.random.Generator
 ) -> Sample:
     """The sample as a task gets it. `columns` maps the names that are wanted to those that are stored."""
-    sample = new_sample(new_sample(stored).renamed(columns) if columns else stored)
+    sample = new_sample(stored).renamed(columns) if columns else new_sample(stored)
     sample = with_drawn_caption(sample, rng)
     return sample if transform is None else transformed(transform, sample, rng)
 
