@@ -9,10 +9,9 @@ import torch
 
 import wdspipe
 from tests.inspect.made import CAPTION, CORNERS, FILLS, blocks, grounded, write
-from wdspipe.inspect.info.distributions import all_samples, measure
+from wdspipe.inspect.info.distributions import measure
 from wdspipe.inspect.preview.model_view import first_rows, image_cards, row_sections
 from wdspipe.inspect.training import Training
-from wdspipe.shards.finding.locate import locate
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +96,10 @@ def test_text_conversations_and_instructions_get_their_own_tasks(tmp_path, gpt2)
     }
     cards = {}
     for name, sample in samples.items():
-        found = locate(write(tmp_path / name, [sample] * 2))
-        training = Training.of_tokenizer(next(all_samples(found)), gpt2, 100, 4, wdspipe.Images(224))
+        write(tmp_path / name, [sample] * 2)
+        training = Training.of_tokenizer(next(wdspipe.read(tmp_path / name)), gpt2, 100, 4, wdspipe.Images(224))
         assert training.kind.__name__ == name
-        assert 0 < measure(all_samples(found), training).packing.fill < 1
+        assert 0 < measure(wdspipe.read(tmp_path / name), training).packing.fill < 1
         cards[name] = first_rows(wdspipe.Loader(tmp_path / name, training.task(), batch_size=1), 1)[0][0].cards
     assert [piece.text for piece in cards["Text"][0].pieces[:4]] == ["BOS", "some words", "BOS/EOS", "some words"]
     assert len(cards["Conversations"]) == 2
@@ -134,8 +133,8 @@ def test_a_batch_without_pictures_falls_back_to_its_text():
 def test_the_expected_row_fill_is_what_a_loader_gives(tmp_path, gpt2):
     rng = np.random.default_rng(0)
     write(tmp_path, (grounded(n, txt=CAPTION + " word" * rng.integers(90)) for n in range(200)), shard_samples=100)
-    training = Training.of_tokenizer(next(all_samples(locate(tmp_path))), gpt2, 120, 16, wdspipe.Images(16))
-    statistics = measure(all_samples(locate(tmp_path)), training)
+    training = Training.of_tokenizer(next(wdspipe.read(tmp_path)), gpt2, 120, 16, wdspipe.Images(16))
+    statistics = measure(wdspipe.read(tmp_path), training)
     mask = torch.cat([batch.attention_mask for batch in wdspipe.Loader(tmp_path, training.task(), batch_size=16)])
     assert statistics.packing.fill == pytest.approx(mask.float().mean().item(), abs=0.02)
     assert statistics.packing.samples_per_row == pytest.approx(200 / len(mask), rel=0.03)

@@ -2,11 +2,19 @@
 
 import json
 import re
+from collections.abc import Callable
+from functools import partial, wraps
+from inspect import Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from wdspipe.cli.printing import progress
+from wdspipe.errors import UsageError
+
 if TYPE_CHECKING:
+    from wdspipe.inspect.choosing import Filter
+    from wdspipe.inspect.training import Reader
     from wdspipe.loading.mix import ListedSource
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -76,18 +84,70 @@ WorkerCount = Annotated[int | None, option("N", "Parallel workers.  [default: on
 Overwrite = Annotated[bool, switch("--overwrite", "Replace what an earlier job wrote there.")]
 Strict = Annotated[bool, switch("--strict", "Stop at the first sample that is rejected.")]
 
-ROWS = "Rows, as a Loader makes them"
-Tokenizer = Annotated[
-    str | None, option("NAME", "A Hugging Face name or folder. Samples are then made into rows of tokens.", group=ROWS)
-]
-Processor = Annotated[
-    str | None, option("NAME", "The same for a vision-language model: the rows of ModelInputs.", group=ROWS)
-]
-MaxLength = Annotated[
-    int | None, option("N", "Tokens in a row.  [default: 608, or 4096 with --processor]", min=1, group=ROWS)
-]
-ImageTokens = Annotated[int, option("N", "Token slots for each image.", min=1, group=ROWS)]
-TaskOptions = Annotated[
-    list[str] | None,
-    option("NAME=VALUE", "An option of the task: use_format_v2=true. Repeatable.", "--set", group=ROWS),
-]
+_row_option = partial(option, group="Rows, as a Loader makes them")
+_filter_option = partial(option, group="Filters")
+
+
+def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The verb as Typer is to see it. Each named parameter gives way to those of a function, whose result it gets."""
+
+    def decorate(verb: Callable[..., None]) -> Callable[..., None]:
+        @wraps(verb)
+        def wrapped(**given: Any) -> None:
+            for name, make in groups.items():
+                given[name] = make(**{own: given.pop(own) for own in signature(make).parameters})
+            verb(**given)
+
+        parameters = [one for maker in (verb, *groups.values()) for one in signature(maker).parameters.values()]
+        shown = [one.replace(kind=one.KEYWORD_ONLY) for one in parameters if one.name not in groups]
+        wrapped.__signature__ = Signature(shown)  # type: ignore[attr-defined]
+        wrapped.__annotations__ = {one.name: one.annotation for one in shown}
+        return wrapped
+
+    return decorate
+
+
+def filters(
+    caption: Annotated[str | None, _filter_option("REGEX", "Only captions that hold this, whatever the case.")] = None,
+    key: Annotated[str | None, _filter_option("GLOB", "Only keys that match, as in 'cat_*'.")] = None,
+    has: Annotated[list[str] | None, _filter_option("FIELD", "Only samples with it. Repeatable.")] = None,
+    lacks: Annotated[list[str] | None, _filter_option("FIELD", "Only samples without it. Repeatable.")] = None,
+    min_size: Annotated[
+        int | None, _filter_option("SIZE", "Only samples of at least this size, as in 20kB.", parser=parse_bytes)
+    ] = None,
+    max_size: Annotated[
+        int | None, _filter_option("SIZE", "Only samples of at most this size.", parser=parse_bytes)
+    ] = None,
+    min_side: Annotated[int | None, _filter_option("PIXELS", "Only images with no shorter side.")] = None,
+    max_side: Annotated[int | None, _filter_option("PIXELS", "Only images with no longer side.")] = None,
+) -> "Filter":
+    from wdspipe.inspect.choosing import Filter
+
+    return Filter(caption, key, has, lacks, min_size, max_size, min_side, max_side)
+
+
+def rows(
+    tokenizer: Annotated[
+        str | None, _row_option("NAME", "A Hugging Face name or folder. Samples are then made into rows of tokens.")
+    ] = None,
+    processor: Annotated[
+        str | None, _row_option("NAME", "The same for a vision-language model: the rows of ModelInputs.")
+    ] = None,
+    max_length: Annotated[
+        int | None, _row_option("N", "Tokens in a row.  [default: 608, or 4096 with --processor]", min=1)
+    ] = None,
+    image_tokens: Annotated[int, _row_option("N", "Token slots for each image.", min=1)] = 256,
+    settings: Annotated[
+        list[str] | None, _row_option("NAME=VALUE", "An option of the task: use_format_v2=true. Repeatable.", "--set")
+    ] = None,
+) -> "Reader | None":
+    """None without a tokenizer or a processor, and then torch is not imported."""
+    if tokenizer is None and processor is None:
+        if settings or max_length:
+            raise UsageError("--max-length and --set shape a Loader's rows, so they need --tokenizer or --processor")
+        return None
+    if tokenizer is not None and processor is not None:
+        raise UsageError("give --tokenizer or --processor, and not both")
+    with progress("importing torch", None):
+        from wdspipe.inspect.training import Reader
+    return Reader(tokenizer, processor, max_length, parse_settings(settings), image_tokens)

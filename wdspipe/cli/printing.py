@@ -15,7 +15,6 @@ import typer
 from humanize import naturalsize
 
 from wdspipe.inspect.text import plain as plain
-from wdspipe.shards.shard import Shard
 from wdspipe.storage import urls
 
 if TYPE_CHECKING:
@@ -129,12 +128,6 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], No
             return
         task = bars.add_task(description, total=total)
         yield lambda count: bars.advance(task, count)
-
-
-def known_samples(shards: Iterable[Shard]) -> int | None:
-    """How many samples they hold, if each is listed."""
-    counts = [shard.count for shard in shards]
-    return None if None in counts else sum(filter(None, counts))
 
 
 def counting(items: Iterable[T], advance: Callable[[int], None]) -> Iterator[T]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from wdspipe.cli.printing import counted, counting, format_bytes, format_share, plain, print_table, progress
-from wdspipe.inspect.info.distributions import NAMES, Statistics, all_samples, measure, some_samples
+from wdspipe.inspect.choosing import passing
+from wdspipe.inspect.info.distributions import NAMES, Statistics, measure, some_samples
 from wdspipe.inspect.info.summary import Summary
 from wdspipe.inspect.text import shortened
 from wdspipe.shards.shard import Shard
@@ -24,8 +25,8 @@ def measure_set(shards: Sequence[Shard], summary: Summary, most: int | None, tra
     if is_estimate:
         summary.estimated.append("statistics")
     with progress("samples", count) as advance:
-        samples = counting(some_samples(shards, count) if is_estimate else all_samples(shards), advance)
-        return measure(samples, training, shards)
+        samples = some_samples(shards, count) if is_estimate else (sample for _, sample in passing(shards))
+        return measure(counting(samples, advance), training, shards)
 
 
 def print_statistics(statistics: Statistics, summary: Summary) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from wdspipe.processes import Work
 from wdspipe.shards.mapping import map_shards
@@ -19,20 +19,11 @@ from wdspipe.storage.user_cache import digest, user_cache_folder
 logger = logging.getLogger("wdspipe")
 
 
-@dataclass(frozen=True)
-class Extractor:
-    """One kind of file. `make` turns a visit to a shard into its bytes and some notes.
+Extract: TypeAlias = Callable[[Visit], tuple[bytes, dict[str, Any]]]
+"""Turns a visit to a shard into a file's bytes and some notes.
 
-    A note called "warning" is logged, and means that a later try may do better, so that the file is not reused.
-    """
-
-    name: str
-    version: int
-    suffix: str
-    make: Callable[[Visit], tuple[bytes, dict[str, Any]]]
-
-    def file_name(self, stretch: Stretch) -> str:
-        return digest_of(digest(stretch.shard.url), choice_digest(stretch.shard)) + self.suffix
+A note called "warning" is logged, and means that a later try may do better, so that the file is not reused.
+"""
 
 
 @dataclass(frozen=True)
@@ -55,11 +46,17 @@ def tables_folder() -> Path:
     return folder
 
 
-def cached_files(shards: Sequence[Shard], extractor: Extractor, work: Work) -> list[CachedFile]:
+def cached_files(
+    shards: Sequence[Shard], name: str, version: int, suffix: str, make: Extract, work: Work
+) -> list[CachedFile]:
     """A file for each shard. Those that are absent or out of date are made, and each is kept as it arrives."""
     folder = tables_folder()
-    receipts = Receipts(LocalFolder(folder), (extractor.name, extractor.version), extractor.file_name)
-    made = map_shards(shards, partial(_extract, extractor), work, receipts=receipts, title=extractor.name)
+
+    def file_name(stretch: Stretch) -> str:
+        return digest_of(digest(stretch.shard.url), choice_digest(stretch.shard)) + suffix
+
+    receipts = Receipts(LocalFolder(folder), (name, version), file_name)
+    made = map_shards(shards, partial(_extract, make), work, receipts=receipts, title=name)
     files = [_described(folder, receipt) for receipt in made]
     damage = [damage for file in files for damage in file.damage]
     if damage and not any(file.samples for file in files):
@@ -69,10 +66,10 @@ def cached_files(shards: Sequence[Shard], extractor: Extractor, work: Work) -> l
     return files
 
 
-def _extract(extractor: Extractor, visit: Visit) -> dict[str, Any]:
+def _extract(make: Extract, visit: Visit) -> dict[str, Any]:
     shard = visit.shard
     stamp = stamp_of(shard.whole)
-    visit.data, notes = extractor.make(visit)
+    visit.data, notes = make(visit)
     if stamp and shard.whole is shard:
         stamp = completed(stamp, shard)  # A selection needs the checksum, to know a copy of the shard.
     first_of_each_kind: dict[str, Damage] = {}

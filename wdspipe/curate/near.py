@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from wdspipe.curate.cache import Extractor, cached_files
+from wdspipe.curate.cache import cached_files
 from wdspipe.errors import BadSample, DataError
 from wdspipe.inspect.shown import readable, shown_images, shown_text
 from wdspipe.inspect.verify.overlap import SetHashes
@@ -29,7 +29,7 @@ _PACKED = f"<q{HASH_BYTES}sQQ"
 
 def hashes_of(shards: Sequence[Shard], work: Work, *, whole: bool = False) -> SetHashes:
     """The perceptual hash of every image that can be decoded. With `whole`, a missing or cut shard is an error."""
-    cached = cached_files(shards, Extractor("image hashes", VERSION, ".hashes", _records), work)
+    cached = cached_files(shards, "image hashes", VERSION, ".hashes", _records, work)
     if whole and (lost := [damage for file in cached for damage in file.damage if damage.reason in ENDING_REASONS]):
         raise DataError(f"{lost[0]}; copies of its images would go unnoticed: restore it, or name the other shards")
     records = np.concatenate([np.fromfile(file.path, _RECORD) for file in cached])

@@ -12,7 +12,7 @@ from typing import Any
 import zstandard
 
 from wdspipe.curate import sql
-from wdspipe.curate.cache import CachedFile, Extractor, cached_files, tables_folder
+from wdspipe.curate.cache import CachedFile, cached_files, tables_folder
 from wdspipe.curate.fields import Fields, column_names, stored_name
 from wdspipe.curate.sql import Database, file_literal, literal, quoted
 from wdspipe.inspect.shown import RegionReader, readable, shown_size, shown_text, shown_videos
@@ -56,7 +56,7 @@ class SampleTable:
 def build_table(shards: Sequence[Shard], work: Work) -> SampleTable:
     """The set's table. Only shards that are new, or have changed since the last time, are read."""
     sql.duckdb()  # Its absence should show before the shards are read.
-    files = cached_files(shards, Extractor("table", VERSION, ".jsonl.zst", _lines), work)
+    files = cached_files(shards, "table", VERSION, ".jsonl.zst", _lines, work)
     starts = [0, *accumulate(file.positions for file in files)]
     of_set, content = digest_of([file.path.name for file in files]), digest_of([file.source for file in files])
     fields = Fields.merged(file.notes for file in files)

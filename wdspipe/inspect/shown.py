@@ -12,6 +12,7 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.decoding import Header
 from wdspipe.media.geometry import Size
 from wdspipe.media.image import StoredImage
+from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
 from wdspipe.samples.members import image_bytes, member, member_roles
 from wdspipe.samples.regions import Region
@@ -53,8 +54,8 @@ def shown_images(sample: Sample) -> list[tuple[str, StoredImage]]:
     return shown
 
 
-def every_image(sample: Sample) -> list[tuple[str, StoredImage]]:
-    """`shown_images`, and then those that no reader comes to, such as `png` beside `jpg`."""
+def media_of(sample: Sample) -> list[tuple[str, Medium]]:
+    """`shown_images`, those that no reader comes to, such as `png` beside `jpg`, and last the videos."""
     shown, roles = dict(shown_images(sample)), member_roles(tuple(sample))
     # Version 0.1 filled `jpg` with a blank, or with the first of the images that `json` holds.
     is_filler = sample.kind in ("conversation", "caption") and not any(name in sample for name in shown)
@@ -62,7 +63,7 @@ def every_image(sample: Sample) -> list[tuple[str, StoredImage]]:
         with suppress(BadSample):
             if name not in shown and sample[name]:
                 shown[name] = StoredImage(image_bytes(sample, name))
-    return list(shown.items())
+    return [*shown.items(), *shown_videos(sample)]
 
 
 def file_name_of(sample: Sample) -> str:

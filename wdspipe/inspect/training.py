@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdspipe.errors import Skip, UsageError, not_loaded
+from wdspipe.errors import Skip, not_loaded
 from wdspipe.loading.loader import Loader
 from wdspipe.loading.mix import ListedSource
 from wdspipe.loading.stages.prepare import as_sample
@@ -46,16 +46,6 @@ class Reader:
     image_tokens: int
     images: Images | None = None
 
-    def __post_init__(self) -> None:
-        if self.tokenizer is not None and self.processor is not None:
-            raise UsageError("give --tokenizer or --processor, and not both")
-        if (self.options or self.max_length) and not self.is_given:
-            raise UsageError("--max-length and --set shape a Loader's rows, so they need --tokenizer or --processor")
-
-    @property
-    def is_given(self) -> bool:
-        return self.tokenizer is not None or self.processor is not None
-
     def training_of(self, source: ListedSource) -> "Training":
         """The source's own options win over the command's."""
         options = {**self.options, **source.options}
@@ -74,10 +64,10 @@ class Reader:
         return _load_tokenizer(str(self.tokenizer)) if self.processor is None else load_processor(self.processor)
 
 
-def loader_of(sources: Sequence[ListedSource], reader: Reader, *, world_size: int = 1, **options: Any) -> Loader:
+def loader_of(sources: Sequence[ListedSource], reader: Reader | None, *, world_size: int = 1, **options: Any) -> Loader:
     """The first rank's. Without a tokenizer or a processor, each sample is a row."""
     mix = [
-        replace(source, task=reader.training_of(source).task() if reader.is_given else _Samples(), options={})
+        replace(source, task=reader.training_of(source).task() if reader else _Samples(), options={})
         for source in sources
     ]
     has_weights = len(mix) > 1 or mix[0].weight is not None

@@ -10,11 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdspipe.curate.predictions import marked_image, true_regions
+from wdspipe.curate.predictions import marked_image, questions_of, true_regions
 from wdspipe.errors import DataError, Skip, check_choice, check_count, require
 from wdspipe.loading.dataset import Dataset
 from wdspipe.media.geometry import Size, View
-from wdspipe.predict.questions import questions_of
 from wdspipe.samples.box_styles import BoxStyle
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.turns import Conversation

@@ -111,8 +111,9 @@ class MapJob:
             own = cut[ranks.rank :: ranks.count]
             own_work = replace(work, progress=HERE.progress) if ranks.rank else work
             receipts = list(self._visit(own, own_work))
-            reused = ranks.total(sum(one.readable - len(one.result) for one in receipts if one.is_reused))
+            own_reused = sum(one.readable - len(one.result) for one in receipts if one.is_reused)
             self._retry(own, receipts, own_work)
+            reused = sum(ranks.gathered(own_reused))
             # The first rank finds the others' receipts, and does their work again if they do not share its folder.
             report = ranks.on_first(lambda: self._finish(cut, self._visit(cut, work) if ranks.count > 1 else receipts))
             return replace(report, reused=reused)

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from wdspipe.curate.predictions import Reply, marked_image, regions_in, style_named
+from wdspipe.curate.predictions import Reply, marked_image, questions_of, regions_in, style_named
 from wdspipe.errors import Skip, UsageError
 from wdspipe.inspect.training import load_processor
 from wdspipe.media.geometry import View
 from wdspipe.predict.models import load_model, version_of
-from wdspipe.predict.questions import questions_of
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.receipts import digest_of
 from wdspipe.tasks.items import Tokenized

@@ -23,32 +23,26 @@ class Ranks:
     count: int = 1
     group: Any = None
 
-    def total(self, own: int) -> int:
-        if self.count == 1:
-            return own
-        from torch import distributed
+    def gathered(self, own: T) -> list[T]:
+        """Every rank's value, once all have come here."""
+        values = [own] * self.count
+        if self.count > 1:
+            from torch import distributed
 
-        counts = [0] * self.count
-        distributed.all_gather_object(counts, own, self.group)
-        return sum(counts)
+            distributed.all_gather_object(values, own, self.group)
+        return values
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Once all ranks have come here, the first acts. All get its result, or its error."""
-        if self.count == 1:
-            return action()
-        from torch import distributed
-
-        distributed.barrier(self.group)
-        outcome: list[Any] = [None, None]
+        """The first rank acts. All get its result, or its error."""
+        outcome: Any = None
         if self.rank == 0:
             try:
-                outcome[0] = action()
+                outcome = action()
             except (WdspipeError, OSError) as error:
-                outcome[1] = error
-        distributed.broadcast_object_list(outcome, 0, self.group)
-        result: T = outcome[0]
-        if outcome[1]:
-            raise outcome[1]
+                outcome = error
+        result: T = self.gathered(outcome)[0]
+        if isinstance(result, Exception):
+            raise result
         return result
 
 

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from wdspipe.cli import options
-from wdspipe.cli.filters import with_filters
 from wdspipe.cli.options import option
 from wdspipe.cli.printing import counted, counting, format_bytes, plain, print_json, progress
 from wdspipe.errors import DataError, UsageError
@@ -22,7 +21,7 @@ from wdspipe.shards.shard import Damage
 from wdspipe.storage import urls
 
 
-@with_filters
+@options.with_options(chosen=options.filters)
 def extract(
     chosen: Filter,
     shards: Annotated[

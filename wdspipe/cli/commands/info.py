@@ -16,6 +16,7 @@ from wdspipe.storage.access import Storage
 from wdspipe.storage.atomic import write_atomically
 
 if TYPE_CHECKING:
+    from wdspipe.inspect.training import Reader
     from wdspipe.loading.mix import ListedSource
 
 logger = logging.getLogger("wdspipe")
@@ -23,15 +24,12 @@ logger = logging.getLogger("wdspipe")
 _MOST_FIELDS = 40
 
 
+@options.with_options(reader=options.rows)
 def info(
+    reader: "Reader | None",
     shards: options.ShardsOrMixArgument,
     stats: Annotated[bool, switch("--stats", "Add distributions, and the commonest phrases and classes.")] = False,
     card: Annotated[Path | None, option("FILE", "Write all this as a data card in Markdown.")] = None,
-    tokenizer: options.Tokenizer = None,
-    processor: options.Processor = None,
-    max_length: options.MaxLength = None,
-    image_tokens: options.ImageTokens = 256,
-    task_options: options.TaskOptions = None,
     max_samples: Annotated[int, option("N", "Most samples to measure.", min=1)] = 2048,
     exact: Annotated[bool, switch("--exact", "Read all that it takes, and estimate nothing.")] = False,
     as_json: options.AsJson = False,
@@ -40,11 +38,6 @@ def info(
 
     Example: wdspipe info shards/demo --stats
     """
-    reader = None
-    if tokenizer is not None or processor is not None:
-        from wdspipe.inspect.training import Reader
-
-        reader = Reader(tokenizer, processor, max_length, options.parse_settings(task_options), image_tokens)
     mix, described, cards = options.mix_in(shards), {}, []
     for source in [*mix] if mix else [None]:
         found = locate(source.shards if source else shards, Storage(skip_missing=True))

@@ -7,7 +7,6 @@ from itertools import islice, starmap
 from typing import Annotated
 
 from wdspipe.cli import options
-from wdspipe.cli.filters import with_filters
 from wdspipe.cli.options import switch
 from wdspipe.cli.printing import format_bytes, plain
 from wdspipe.inspect.choosing import Filter, Placed, passing
@@ -21,7 +20,7 @@ _MOST_NAMED_MEMBERS = 8
 _LINES_TOGETHER = 64
 
 
-@with_filters
+@options.with_options(chosen=options.filters)
 def ls(
     chosen: Filter,
     shards: options.ShardsArgument,

@@ -1,21 +1,21 @@
 """`wdspipe plan`"""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from wdspipe.cli import options
 from wdspipe.cli.options import option
 from wdspipe.cli.printing import counted, format_share, plain, print_json, print_table
 
+if TYPE_CHECKING:
+    from wdspipe.inspect.training import Reader
+
 _HEADING = ["source", "samples", "share", "tokens", "learned", "passes", "skipped", "cut"]
 
 
+@options.with_options(reader=options.rows)
 def plan(
+    reader: "Reader | None",
     shards: options.ShardsOrMixArgument,
-    tokenizer: options.Tokenizer = None,
-    processor: options.Processor = None,
-    max_length: options.MaxLength = None,
-    image_tokens: options.ImageTokens = 256,
-    task_options: options.TaskOptions = None,
     batch_size: Annotated[int, option("N", "Rows in a batch, on each rank.", min=1)] = 1,
     ranks: Annotated[int, option("N", "Data-parallel ranks.", min=1)] = 1,
     workers: Annotated[int, option("N", "The loader's workers, on each rank.", min=0)] = 0,
@@ -30,15 +30,14 @@ def plan(
 
     Example: wdspipe plan mix.json --processor HuggingFaceTB/SmolVLM-256M-Instruct --ranks 8 --steps 10000
     """
-    from wdspipe.inspect.training import Reader, loader_of
+    from wdspipe.inspect.training import loader_of
 
-    reader = Reader(tokenizer, processor, max_length, options.parse_settings(task_options), image_tokens)
     layout = {"batch_size": batch_size, "num_workers": workers, "world_size": ranks}
     found = loader_of(options.sources_in(shards), reader, mix_by=mix_by, seed=seed, **layout).plan(steps)
     if as_json:
         print_json(found)
     else:
-        _print_plan(found, batch_size, has_tokens=reader.is_given)
+        _print_plan(found, batch_size, has_tokens=reader is not None)
 
 
 def _print_plan(found: dict[str, Any], batch_size: int, *, has_tokens: bool) -> None:

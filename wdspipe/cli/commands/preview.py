@@ -3,14 +3,14 @@
 import io
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from wdspipe.cli import options
-from wdspipe.cli.filters import with_filters
 from wdspipe.cli.options import option, switch
-from wdspipe.cli.printing import counted, counting, format_bytes, known_samples, plain, progress
+from wdspipe.cli.printing import counted, counting, format_bytes, plain, progress
 from wdspipe.errors import DataError, UsageError, check_choice
 from wdspipe.inspect.choosing import Filter, passing, some_of
 from wdspipe.inspect.preview.cards import Preview, Section
@@ -27,10 +27,12 @@ if TYPE_CHECKING:
 _FORMATS = {".html": None, ".htm": None, ".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _SAMPLES_ON_SHEET, _SAMPLES_ON_PAGE = 16, 100
 _ROWS_ON_SHEET, _ROWS_ON_PAGE = 4, 16
+_IMAGES = "Images, with --tokenizer"
 
 
-@with_filters
+@options.with_options(chosen=options.filters, reader=options.rows)
 def preview(
+    reader: "Reader | None",
     chosen: Filter,
     shards: options.ShardsOrMixArgument,
     output: Annotated[Path, option("FILE", "An .html page, or a .png, .jpg or .webp sheet.", "--output", "-o")],
@@ -42,15 +44,10 @@ def preview(
     whole: Annotated[bool, switch("--whole", "On a page of stored samples, cut no long one short.")] = False,
     width: Annotated[int, option("PIXELS", "The width of a sheet.", min=400, max=8000)] = 1600,
     font: Annotated[str | None, option("FILE", "A font for a sheet, if the usual one lacks its script.")] = None,
-    tokenizer: options.Tokenizer = None,
-    processor: options.Processor = None,
-    max_length: options.MaxLength = None,
-    image_tokens: options.ImageTokens = 256,
-    image_size: Annotated[int, option("PIXELS", "The side that the model gets.", min=1, group=options.ROWS)] = 224,
-    crop: Annotated[str | None, option("center|random", "Crop in place of stretching.", group=options.ROWS)] = None,
-    letterbox: Annotated[bool, switch("--letterbox", "Pad in place of stretching.", group=options.ROWS)] = False,
-    flip: Annotated[bool, switch("--flip", "Mirror half of the images.", group=options.ROWS)] = False,
-    task_options: options.TaskOptions = None,
+    image_size: Annotated[int, option("PIXELS", "The side that the model gets.", min=1, group=_IMAGES)] = 224,
+    crop: Annotated[str | None, option("center|random", "Crop in place of stretching.", group=_IMAGES)] = None,
+    letterbox: Annotated[bool, switch("--letterbox", "Pad in place of stretching.", group=_IMAGES)] = False,
+    flip: Annotated[bool, switch("--flip", "Mirror half of the images.", group=_IMAGES)] = False,
     mix_by: options.MixBy = "samples",
 ) -> None:
     """Draw samples with their boxes, or rows as the model gets them.
@@ -65,24 +62,21 @@ def preview(
     if output.is_dir():
         raise UsageError(f"{output} is a folder, not a file")
     image_format = _FORMATS[output.suffix.lower()]
-    if whole and (image_format or tokenizer or processor):
+    if whole and (image_format or reader):
         raise UsageError("--whole is for an .html page of samples as they are stored")
-    if tokenizer is None and processor is None:
-        if crop or letterbox or flip or task_options:
-            raise UsageError("--crop, --letterbox, --flip and --set shape a Loader's rows, so they need --tokenizer")
+    if reader is None:
+        if crop or letterbox or flip:
+            raise UsageError("--crop, --letterbox and --flip shape a Loader's rows, so they need --tokenizer")
         count = limit or (_SAMPLES_ON_SHEET if image_format else _SAMPLES_ON_PAGE)
         shown = _samples(shards, chosen, count, seed, whole)
-    elif processor is not None and (tokenizer or crop or letterbox or flip or (image_tokens, image_size) != (256, 224)):
+    elif reader.processor and (crop or letterbox or flip or (reader.image_tokens, image_size) != (256, 224)):
         raise UsageError("--processor decides tokens and images itself, so it takes only --max-length and --set")
     else:
-        with progress("making rows", None):
-            from wdspipe.inspect.training import Reader
-            from wdspipe.media.transform import Images
+        from wdspipe.media.transform import Images
 
-            images = Images(image_size, crop=cast(Any, crop), letterbox=letterbox, flip=flip)
-            settings = options.parse_settings(task_options)
-            reader = Reader(tokenizer, processor, max_length, settings, image_tokens, images)
-            count = limit or (_ROWS_ON_SHEET if image_format else _ROWS_ON_PAGE)
+        reader = replace(reader, images=Images(image_size, crop=cast(Any, crop), letterbox=letterbox, flip=flip))
+        count = limit or (_ROWS_ON_SHEET if image_format else _ROWS_ON_PAGE)
+        with progress("making rows", None):
             shown = _rows(shards, reader, chosen, count, seed, mix_by)
 
     buffer = io.BytesIO()
@@ -121,8 +115,8 @@ def _samples(locations: list[str], chosen: Filter, count: int, seed: int, whole:
     if not sections:
         raise DataError("there are no samples to show" if chosen == Filter() else "no sample passes the filters")
     note = counted(shown, "sample")
-    if (total := known_samples([shard for shards in sets.values() for shard in shards])) is not None:
-        note = f"{shown:,} of {counted(total, 'sample')}"
+    if None not in (counts := [shard.count for shards in sets.values() for shard in shards]):
+        note = f"{shown:,} of {counted(sum(filter(None, counts)), 'sample')}"
     if cut := sum(card.is_cut for section in sections for card in section.cards):
         note += f"; {cut:,} cut short, which a page with --whole shows in full"
     return Preview(_title(locations), note, sections)

@@ -14,17 +14,9 @@ from wdspipe.curate.browser.additions import Additions
 from wdspipe.curate.results import as_text
 from wdspipe.curate.table import SampleTable, shard_names
 from wdspipe.errors import BadSample, DataError, NotFoundError
-from wdspipe.inspect.preview.stored_view import (
-    WHOLE,
-    Limits,
-    RegionFinder,
-    in_brief,
-    pieces_of,
-    problems_of,
-    with_phrases_listed,
-)
+from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, RegionFinder, in_brief, problems_of
 from wdspipe.inspect.preview.strips import strip_of
-from wdspipe.inspect.shown import class_name_of, every_image, file_name_of, readable, shown_videos
+from wdspipe.inspect.shown import class_name_of, file_name_of, media_of, readable
 from wdspipe.inspect.text import shortened
 from wdspipe.inspect.values import bounded_json
 from wdspipe.media.medium import Medium
@@ -65,23 +57,8 @@ class Views:
 
     def large(self, position: int, *, whole: bool) -> dict[str, Any]:
         """A card with its turns, its members and its faults. Unless `whole`, `cut` names what a vast one lacks."""
-        sample, limits = self._samples([position])[position], WHOLE if whole else _LARGE
         joined = self._additions.columns_at([position]).get(position, {})
-        card = self._card(position, sample, joined, limits)
-        if isinstance(sample, Damage):
-            return card
-        held = list(members(sample).items())
-        texts = [_member_text(suffix, value, limits) for suffix, value in held[: limits.members]]
-        card["members"] = [
-            [suffix, size_of(value), text] for (suffix, value), (text, _) in zip(held, texts, strict=False)
-        ]
-        card["cut"] += ["members"] if len(held) > len(texts) or any(is_cut for _, is_cut in texts) else []
-        card["joined"] = {name: as_text(value) for name, value in joined.items()}
-        card["problems"] = problems_of(sample)
-        if conversation := readable(sample, "conversation"):
-            places = zip(conversation.turns, conversation.transcript().turns, strict=True)
-            card["turns"] = [[turn.role, _between(card["pieces"], *span)] for turn, span in places]
-        return card
+        return self._card(position, self._samples([position])[position], joined, WHOLE if whole else _LARGE)
 
     def image(self, position: int, number: int, side: int) -> bytes:
         """An image as an upright, new JPEG: a browser shows what a loader would, and never parses stored bytes."""
@@ -108,7 +85,7 @@ class Views:
     def _medium(self, position: int, number: int) -> Medium:
         """They are numbered through the images, and then the videos."""
         sample = self._samples([position])[position]
-        media = [] if isinstance(sample, Damage) else _media_of(sample)
+        media = [] if isinstance(sample, Damage) else media_of(sample)
         if not 0 <= number < len(media):
             raise NotFoundError(f"the sample at {position} has no image {number}")
         return media[number][1]
@@ -119,39 +96,41 @@ class Views:
         if isinstance(sample, Damage):
             return card | {"key": sample.key or "", "problems": [f"{sample.reason}: {sample.detail}"]}
         replies, predicted = self._additions.predicted(sample)
-        sample = Sample(with_columns(sample, {name: joined[name] for name in ("caption", "cls") if name in joined}))
-        text, regions = with_phrases_listed(*self._find(sample))
-        media = _media_of(sample)
+        stored = sample
+        sample = Sample(with_columns(stored, {name: joined[name] for name in ("caption", "cls") if name in joined}))
+        excerpt = Excerpt(sample, self._find, limits)
+        regions = [*excerpt.regions, *predicted]
         card |= {
             "key": sample.key,
             "name": shortened(file_name_of(sample), limits.characters),
             "class": class_name_of(sample, self._table.shards[number].classes),
             "is_conversation": sample.kind == "conversation",
-            "pieces": [[piece.text, piece.phrase] for piece in pieces_of(shortened(text, limits.characters), regions)],
-            "phrases": [shortened(region.phrase, _PHRASE_CHARACTERS) for region in [*regions, *predicted]],
-            "first_predicted": len(regions),
-            "replies": replies and [(asked, shortened(reply, limits.characters)) for asked, reply in replies],
+            "pieces": [[piece.text, piece.phrase] for piece in excerpt.pieces],
+            "phrases": [shortened(region.phrase, _PHRASE_CHARACTERS) for region in regions],
+            "first_predicted": len(excerpt.regions),
+            "replies": replies and [(asked, excerpt.text(reply, limits.characters)) for asked, reply in replies],
             "figures": [[name, bounded_json(joined[name])] for name in joined if name.lower() in _FIGURES],
-            "media": len(media),
+            "media": excerpt.all_media,
         }
-        boxes = [list(_boxes_on(at, [*regions, *predicted])) for at in range(min(len(media), limits.media))]
-        lengths = [len(text), *(len(reply) for _, reply in replies or ())]
-        is_cut = {
-            "text": max(lengths) > limits.characters,
-            "images": len(media) > limits.media,
-            "boxes": max(map(len, boxes), default=0) > limits.boxes,
-        }
-        card["cut"] = [what for what in is_cut if is_cut[what]]
-        for at, ((name, medium), own) in enumerate(zip(media, boxes, strict=False)):
+        for at, (name, medium) in enumerate(excerpt.media):
+            boxes = excerpt.first(list(_boxes_on(at, regions)), limits.boxes, "boxes")
             try:
-                shown = {"name": name, "number": at, "size": medium.size, "boxes": own[: limits.boxes]}
+                shown = {"name": name, "number": at, "size": medium.size, "boxes": boxes}
             except BadSample as error:
                 card["problems"] = [str(error)]
                 continue
             if isinstance(medium, StoredVideo):
                 shown |= {"boxes": [], "video": {"seconds": medium.duration, "about": str(medium.timeline)}}
             card["images"].append(shown)
-        return card
+        if limits is not _CARD:
+            held = excerpt.first(list(members(stored).items()), limits.members, "members")
+            card["members"] = [[suffix, size_of(value), _member_text(suffix, value, excerpt)] for suffix, value in held]
+            card["joined"] = {name: as_text(value) for name, value in joined.items()}
+            card["problems"] = problems_of(stored)
+            if conversation := readable(stored, "conversation"):
+                places = zip(conversation.turns, conversation.transcript().turns, strict=True)
+                card["turns"] = [[turn.role, _between(card["pieces"], *span)] for turn, span in places]
+        return card | {"cut": list(excerpt.cut)}
 
     def _shard_at(self, position: int) -> int:
         if not 0 <= position < self._table.starts[-1]:
@@ -181,10 +160,6 @@ class Views:
         return [entry if isinstance(entry, Damage) else Sample(entry) for entry in entries]
 
 
-def _media_of(sample: Sample) -> list[tuple[str, Medium]]:
-    return [*every_image(sample), *shown_videos(sample)]
-
-
 def _boxes_on(image: int, regions: Sequence[Region]) -> Iterator[list[float]]:
     """Four corners, and the number of the region."""
     for number, region in enumerate(regions):
@@ -208,14 +183,13 @@ def _between(pieces: list[list[Any]], start: int, end: int) -> list[list[Any]]:
     return cut
 
 
-def _member_text(suffix: str, value: Any, limits: Limits) -> tuple[str, bool]:
-    """What it holds, with a field on each line, and whether that was cut."""
+def _member_text(suffix: str, value: Any, excerpt: Excerpt) -> str:
+    """What it holds, with a field on each line."""
     try:
         shown = in_brief(suffix, value, whole=True)
     except BadSample:
-        return "It cannot be read.", False
-    if not isinstance(shown, dict):
-        return shortened(text := as_text(shown), limits.characters), len(text) > limits.characters
-    lines = [f"{name}: {json.dumps(inner, ensure_ascii=False)}" for name, inner in shown.items()]
-    text = shortened("\n".join(shortened(line, limits.field) for line in lines), limits.characters)
-    return text, text != "\n".join(lines)
+        return "It cannot be read."
+    if isinstance(shown, dict):
+        lines = (f"{name}: {json.dumps(inner, ensure_ascii=False)}" for name, inner in shown.items())
+        shown = "\n".join(excerpt.text(line, excerpt.limits.field, "members") for line in lines)
+    return excerpt.text(as_text(shown), excerpt.limits.characters, "members")

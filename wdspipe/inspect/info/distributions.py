@@ -16,7 +16,6 @@ from wdspipe.inspect.choosing import some_of
 from wdspipe.inspect.info.summary import covering_order
 from wdspipe.inspect.shown import DECIMAL, RegionReader, class_name_of, readable, shown_header, shown_text, shown_videos
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.reading import whole_samples
 from wdspipe.shards.shard import Shard
 from wdspipe.tasks.packing import pack_tightly
 
@@ -140,10 +139,6 @@ def some_samples(shards: Sequence[Shard], count: int) -> Iterator[Sample]:
         for sample in islice(entries, share):
             count -= 1
             yield sample
-
-
-def all_samples(shards: Sequence[Shard]) -> Iterator[Sample]:
-    return (Sample(stored) for _, stored in whole_samples(shards))
 
 
 def measure(samples: Iterable[Sample], training: "Training | None" = None, shards: Sequence[Shard] = ()) -> Statistics:

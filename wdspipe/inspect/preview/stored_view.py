@@ -5,17 +5,18 @@ import logging
 import sys
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece
 from wdspipe.inspect.preview.strips import strip_of
-from wdspipe.inspect.shown import RegionReader, every_image, file_name_of, readable, shown_text, shown_videos
+from wdspipe.inspect.shown import RegionReader, file_name_of, media_of, readable, shown_text
 from wdspipe.inspect.text import shortened
 from wdspipe.inspect.values import bounded_json, decode_member, one_line
 from wdspipe.inspect.verify.findings import is_error
 from wdspipe.inspect.verify.sample_checks import check_sample
 from wdspipe.media.decoding import read_header
+from wdspipe.media.video import StoredVideo
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation
 from wdspipe.samples.members import EMBEDDED_IMAGES, embedded_image, kind_of, members
 from wdspipe.samples.regions import Region
@@ -25,6 +26,8 @@ from wdspipe.shards.members import TIMELINE
 from wdspipe.shards.shard import RawSample
 
 logger = logging.getLogger("wdspipe")
+
+T = TypeVar("T")
 
 _STRIP_FRAMES = 6
 
@@ -62,7 +65,33 @@ class RegionFinder:
         return shown_text(sample) or "", regions or []
 
 
-def with_phrases_listed(text: str, regions: list[Region]) -> tuple[str, list[Region]]:
+class Excerpt:
+    """As much of a sample as some limits allow. `cut` names each kind of thing of which there is more.
+
+    Attributes:
+        pieces: its text, cut at the phrases of its `regions`.
+        media: its images and then its videos, each after its name. `all_media` is how many it has.
+    """
+
+    def __init__(self, sample: Sample, find: RegionFinder, limits: Limits) -> None:
+        self.limits = limits
+        self.cut: dict[str, None] = {}
+        text, self.regions = _with_phrases_listed(*find(sample))
+        self.pieces = pieces_of(self.text(text, limits.characters), self.regions)
+        media = media_of(sample)
+        self.media, self.all_media = self.first(media, limits.media, "images"), len(media)
+
+    def text(self, text: str, most: int, kind: str = "text") -> str:
+        self.first(text, most, kind)
+        return shortened(text, most)
+
+    def first(self, items: Sequence[T], most: int, kind: str) -> Sequence[T]:
+        if len(items) > most:
+            self.cut[kind] = None
+        return items[:most]
+
+
+def _with_phrases_listed(text: str, regions: list[Region]) -> tuple[str, list[Region]]:
     """The phrases of points need not stand in the caption. Those that do not are listed below it."""
     placed, separator = [], " · " if text else ""
     for region in regions:
@@ -138,44 +167,29 @@ def stored_cards(samples: Iterable[RawSample], *, whole: bool = False) -> list[C
 
 
 def _cards(sample: Sample, find: RegionFinder, limits: Limits) -> list[Card]:
-    text, regions = with_phrases_listed(*find(sample))
-    pieces = pieces_of(shortened(text, limits.characters), regions)
-    images = every_image(sample)
-    cards = [Card(sample.key, pieces=pieces, name=file_name_of(sample))]
-    cards += [Card(f"{sample.key}: {label}") for label, _ in images[1 : limits.media]]
-    for number, card in enumerate(cards):
-        card.boxes = card_boxes(regions, number)
-    for card, (_, image) in zip(cards, images, strict=False):
-        with suppress(BadSample):  # It is among the problems.
-            card.image = image.thumbnail(IMAGE_SIDE)
-            card.note = "{} × {}".format(*image.size)
-    decoded = {name for card, (name, _) in zip(cards, images, strict=False) if card.image}
-    cards[0].problems = problems_of(sample, decoded)
-    if len(images) > 1:
-        cards[0].note += f", 1 of {len(images):,} images"
-    videos = shown_videos(sample)
-    for number, (name, video) in enumerate(videos[: limits.media]):
-        if images or number:
-            cards.append(Card(f"{sample.key}: {name}"))
-        cards[-1].note = f"{video.duration:.1f} s, " + "{} × {}".format(*video.size)
+    excerpt = Excerpt(sample, find, limits)
+    first = Card(sample.key, pieces=excerpt.pieces, name=file_name_of(sample), boxes=card_boxes(excerpt.regions))
+    cards, shown = [first], {BOXES, SPANS, LOGITS, None if sample.kind == "conversation" else sample.caption_member}
+    cards += [Card(f"{sample.key}: {name}") for name, _ in excerpt.media[1:]]
+    decoded = set()
+    for number, (card, (name, medium)) in enumerate(zip(cards, excerpt.media, strict=False)):
         with suppress(BadSample, UsageError):  # The first is among the problems, and the second is for want of PyAV.
-            cards[-1].image = strip_of(video, _STRIP_FRAMES, IMAGE_SIDE)
-    shown: set[str | None] = {BOXES, SPANS, LOGITS, *dict(images)}
-    shown |= {name + TIMELINE for name, _ in videos}
-    shown |= set() if sample.kind == "conversation" else {sample.caption_member}
-    others, is_fact_cut = [suffix for suffix in members(sample) if suffix not in shown], False
-    for suffix in others[: limits.members]:
+            card.note = "{} × {}".format(*medium.size)
+            if isinstance(medium, StoredVideo):
+                card.note, card.boxes = f"{medium.duration:.1f} s, {card.note}", []
+                card.image = strip_of(medium, _STRIP_FRAMES, IMAGE_SIDE)
+            else:
+                card.image, card.boxes = medium.thumbnail(IMAGE_SIDE), card_boxes(excerpt.regions, number)
+                decoded.add(name)
+    first.problems = problems_of(sample, decoded)
+    if (images := excerpt.all_media - len(sample.video_members)) > 1:
+        first.note += f", 1 of {images:,} images"
+    shown |= {name + TIMELINE if isinstance(one, StoredVideo) else name for name, one in media_of(sample)}
+    for suffix in excerpt.first([name for name in members(sample) if name not in shown], limits.members, "members"):
         with suppress(BadSample):
             value = in_brief(suffix, sample[suffix], whole=limits is WHOLE)
             line = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            cards[0].facts.append((suffix, shortened(line, limits.field)))
-            is_fact_cut |= len(line) > limits.field
-    is_cut = {
-        "text": len(text) > limits.characters,
-        "images": len(images) > limits.media,
-        "videos": len(videos) > limits.media,
-        "members": is_fact_cut or len(others) > limits.members,
-    }
-    if cut := ", ".join(what for what in is_cut if is_cut[what]):
-        cards[0].is_cut, cards[0].note = True, f"{cards[0].note} ({cut} cut short)".lstrip()
+            first.facts.append((suffix, excerpt.text(line, limits.field, "members")))
+    if excerpt.cut:
+        first.is_cut, first.note = True, f"{first.note} ({', '.join(excerpt.cut)} cut short)".lstrip()
     return cards
