@@ -11,8 +11,8 @@ from .flamingo.data import get_data as get_data
 from .flamingo.data import get_dataset_fn as get_dataset_fn
 from .flamingo.epochs import DataInfo as DataInfo
 from .flamingo.epochs import SharedEpoch as SharedEpoch
-from .flamingo.handlers import log_and_continue as log_and_continue
 from .flamingo.packer import ConcatDataset as ConcatDataset
+from .flamingo.samples import log_and_continue as log_and_continue
 from .flamingo.shards import ResampledShards as ResampledShards
 from .flamingo.shards import ResampledShards2 as ResampledShards2
 from .flamingo.tars import group_by_keys_nothrow as group_by_keys_nothrow
@@ -50,11 +50,11 @@ from .tasks.tokens.grounded import GroundedCaptions as GroundedCaptions
 from .tasks.tokens.instructions import Instructions as Instructions
 from .tasks.tokens.interleaved import Interleaved as Interleaved
 from .tasks.tokens.text import Text as Text
-from .tasks.vision.batches import BucketBatch as BucketBatch
-from .tasks.vision.batches import ClassBatch as ClassBatch
-from .tasks.vision.batches import PairBatch as PairBatch
+from .tasks.vision.buckets import BucketBatch as BucketBatch
 from .tasks.vision.buckets import Buckets as Buckets
+from .tasks.vision.classes import ClassBatch as ClassBatch
 from .tasks.vision.classes import Classes as Classes
+from .tasks.vision.pairs import PairBatch as PairBatch
 from .tasks.vision.pairs import Pairs as Pairs
 from .trainers.trainer import Trainer as Trainer
 

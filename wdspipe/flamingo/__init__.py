@@ -2,9 +2,8 @@
 
 from wdspipe.flamingo.data import get_data, get_dataset_fn
 from wdspipe.flamingo.epochs import DataInfo, SharedEpoch
-from wdspipe.flamingo.handlers import log_and_continue
 from wdspipe.flamingo.packer import ConcatDataset, collate
-from wdspipe.flamingo.samples import decode, tokenize
+from wdspipe.flamingo.samples import decode, log_and_continue, tokenize
 from wdspipe.flamingo.shards import ResampledShards, ResampledShards2
 from wdspipe.flamingo.tars import group_by_keys_nothrow, tarfile_to_samples_nothrow
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from wdspipe.errors import UsageError, check_choice, check_count
 from wdspipe.flamingo.arguments import LOADER_OPTIONS, Arguments
 from wdspipe.flamingo.dataset_types import COVLM, OPEN_FLAMINGO, PUBLISHED_COVLM, Dialect
-from wdspipe.flamingo.epochs import DataInfo, LoaderEpoch, TrainerLoader, epoch_batches
+from wdspipe.flamingo.epochs import DataInfo, TrainerLoader, epoch_batches
 from wdspipe.loading.ranks import is_distributed
 from wdspipe.media.processors import ImageProcessor
 from wdspipe.samples.markers import FLAMINGO_MARKERS, IMAGE
@@ -80,7 +80,7 @@ def _build(
     if place.get("rank", dist.get_rank() if is_distributed() else 0) == 0:
         logger.info("get_data(%s) for %s took %s", name, dialect.name, given.describe_taken())
         given.warn_of_unused(_options(dialect), _options(COVLM) | _options(OPEN_FLAMINGO))
-    return DataInfo(loader, shared_epoch=LoaderEpoch(loader))
+    return DataInfo(loader, shared_epoch=loader)
 
 
 def _options(dialect: Dialect) -> set[str]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from wdspipe.media.processors import ImageProcessor
 from wdspipe.tasks.batches import TokenBatch
+from wdspipe.tasks.documents import solver
 from wdspipe.tasks.task import Task
 from wdspipe.tasks.tokens.captions import Captions
 from wdspipe.tasks.tokens.conversations import Conversations
-from wdspipe.tasks.tokens.documents import solver
 from wdspipe.tasks.tokens.grounded import GroundedCaptions
 from wdspipe.tasks.tokens.instructions import Instructions
 from wdspipe.tasks.tokens.interleaved import Interleaved

@@ -37,7 +37,7 @@ class DataInfo:
 
     dataloader: Any
     sampler: Any = None
-    shared_epoch: "SharedEpoch | LoaderEpoch | None" = None
+    shared_epoch: "SharedEpoch | TrainerLoader | None" = None
 
     def set_epoch(self, epoch: int) -> None:
         if self.shared_epoch is not None:
@@ -64,15 +64,9 @@ class TrainerLoader(Loader):
         if goes_on or not self._stream.state.epochs.just_resumed:
             super().set_epoch(epoch)
 
-
-class LoaderEpoch:
-    """A loader's own epoch, with the methods of `SharedEpoch`."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
     def set_value(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
+        """With `get_value`, it serves as its own `SharedEpoch`."""
+        self.set_epoch(epoch)
 
     def get_value(self) -> int:
-        return self._loader.epoch
+        return self.epoch

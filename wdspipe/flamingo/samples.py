@@ -1,14 +1,14 @@
-"""The middle stages of a hand-built pipeline: raw samples to values, and values to tokens and pixels."""
+"""The middle stages of a hand-built pipeline: samples to values, to tokens and pixels, and past bad data."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from wdspipe.errors import UsageError
-from wdspipe.flamingo.handlers import Handler, log_and_continue, map_usable
+from wdspipe.errors import BadSample, DataError, Skip, UsageError
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.media.decoding import decode_pil
 from wdspipe.samples.members import IMAGE_MEMBERS, json_of, text_of
@@ -19,7 +19,19 @@ from wdspipe.tasks.tokens.captions import Captions
 from wdspipe.tasks.tokens.conversations import Conversations
 from wdspipe.tasks.tokens.text import Text
 
-SampleStep = Callable[[Iterable[RawSample]], Iterator[Any]]
+logger = logging.getLogger("wdspipe")
+
+SampleStep: TypeAlias = Callable[[Iterable[RawSample]], Iterator[Any]]
+Handler: TypeAlias = Callable[[Exception], bool]
+"""As in webdataset: it returns True to go on and False to end the stream, or raises."""
+
+_PATIENCE_SAMPLES = 20_000
+
+
+def log_and_continue(error: Exception) -> bool:
+    """A webdataset handler: warn, and go on."""
+    logger.warning("skipped %s", error if isinstance(error, DataError) else repr(error))
+    return True
 
 
 def decode(*, pictures: bool = False, handler: Handler = log_and_continue) -> SampleStep:
@@ -30,7 +42,7 @@ def decode(*, pictures: bool = False, handler: Handler = log_and_continue) -> Sa
     Args:
         pictures: also make pictures upright RGB PIL images, for code of your own. `tokenize` takes their bytes.
     """
-    return partial(map_usable, partial(_decode, pictures), handler=handler)
+    return partial(_map_usable, partial(_decode, pictures), handler=handler)
 
 
 def tokenize(task: Captions | Text, *, handler: Handler = log_and_continue) -> SampleStep:
@@ -42,7 +54,24 @@ def tokenize(task: Captions | Text, *, handler: Handler = log_and_continue) -> S
         raise UsageError(
             f"tokenize takes GroundedCaptions, Captions, Instructions or Text: give a {type(task).__name__} to a Loader"
         )
-    return partial(map_usable, partial(_tokenize, task), handler=handler)
+    return partial(_map_usable, partial(_tokenize, task), handler=handler)
+
+
+def _map_usable(function: Callable[[RawSample], Any], samples: Iterable[RawSample], handler: Handler) -> Iterator[Any]:
+    """Bad samples go to the handler, and those that a task filters out are dropped. Bugs are raised."""
+    in_a_row = 0
+    for sample in samples:
+        try:
+            result = function(sample)
+        except Skip as skip:
+            example = f"{sample.get('__url__')}, sample {sample.get('__key__')!r}: {skip}"
+            if isinstance(skip, BadSample) and not handler(DataError(example)):
+                return
+            if (in_a_row := in_a_row + 1) == _PATIENCE_SAMPLES:
+                raise DataError(f"the stream yields nothing usable: skipped {in_a_row:,} in a row; {example}") from None
+        else:
+            in_a_row = 0
+            yield result
 
 
 def _decode(pictures: bool, sample: RawSample) -> RawSample:

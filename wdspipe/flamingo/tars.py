@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any, TypeAlias
 
 from wdspipe.errors import DataError, StorageError, UsageError
-from wdspipe.flamingo.handlers import Handler, log_and_continue
+from wdspipe.flamingo.samples import Handler, log_and_continue
 from wdspipe.flamingo.shards import ShardVisit
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.shards.finding.locate import locate

@@ -21,7 +21,7 @@ from wdspipe.shards.shard import Damage
 from wdspipe.storage.access import Storage
 from wdspipe.storage.patterns import Locations, describe
 from wdspipe.tasks.task import Task
-from wdspipe.tasks.vision.batches import ImageBatch
+from wdspipe.tasks.vision.task import ImageBatch
 
 logger = logging.getLogger("wdspipe")
 

@@ -1,23 +1,6 @@
-"""When iterations and epochs end. This knows nothing of data, ranks or frameworks.
-
-FRESH --a batch--> UNDER_WAY --the last of `steps`--> SPENT --end_steps--> FRESH, an epoch later (endless)
-                       |   ^                            '------end_steps--> PAUSED (finite)
-                       |   '------------------a batch--------------------------'
-                       '--the pass runs out: begin(epoch + 1)--> FRESH
-"""
+"""When iterations and epochs end. This knows nothing of data, ranks or frameworks."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
-
-
-class Phase(Enum):
-    FRESH = auto()
-    """The epoch has given no batch."""
-    UNDER_WAY = auto()
-    SPENT = auto()
-    """The iteration has given its `steps` batches, and has not yet been asked for its end."""
-    PAUSED = auto()
-    """`steps` ended an iteration within a finite pass, and the next has given no batch."""
 
 
 @dataclass
@@ -41,14 +24,9 @@ class Epochs:
     just_resumed: bool = False
 
     @property
-    def phase(self) -> Phase:
-        if self.step == 0:
-            return Phase.FRESH
-        if self.step == self.paused_at:
-            return Phase.PAUSED
-        if self.steps is not None and self.step - self.paused_at >= self.steps:
-            return Phase.SPENT
-        return Phase.UNDER_WAY
+    def is_spent(self) -> bool:
+        """The iteration has given its `steps` batches, and has not yet been asked for its end."""
+        return self.steps is not None and self.step - self.paused_at >= self.steps
 
     def begin(self, epoch: int) -> "Epochs":
         """The count at the start of another pass."""
@@ -62,16 +40,16 @@ class Epochs:
         The first iteration after a resume is the rest of the saved one, which may be empty.
         """
         is_first, self.just_resumed = self.just_resumed, False
-        if self.phase is Phase.SPENT and not is_first:
+        if self.is_spent and not is_first:
             self.end_steps()
-        return self.phase is Phase.PAUSED or (not is_first and self.step > 0 and self.step == pass_batches)
+        return self.step > 0 and (self.step == self.paused_at or (not is_first and self.step == pass_batches))
 
     def count_batch(self) -> None:
         self.step += 1
         self.total_steps += 1
 
     def end_steps(self) -> None:
-        """Close an iteration that is `SPENT`. An endless stream runs on into the next epoch."""
+        """Close an iteration that is spent. An endless stream runs on into the next epoch."""
         if self.endless:
             self.epoch, self.step = self.epoch + 1, 0
         else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import reduce
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import webdataset as wds
@@ -31,6 +31,8 @@ from wdspipe.shards.reading import OnError
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.tasks.task import Task
+
+Self = TypeVar("Self", bound="Loader")
 
 _MOST_PREFETCHED = 512
 _SAVING_SECONDS = 20
@@ -292,7 +294,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         """
         return self._mapped(self._stream.rebuild(address))
 
-    def map(self, function: Callable[[Any], Any], handler: Any = None) -> "Loader":
+    def map(self: Self, function: Callable[[Any], Any], handler: Any = None) -> Self:
         """A loader that gives `function(batch)`, and shares this one's position and counts."""
         if handler not in (None, wds.reraise_exception):
             raise UsageError("a handler would drop batches that are counted as delivered: raise Skip in the task")

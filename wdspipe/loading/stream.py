@@ -12,7 +12,7 @@ from wdspipe.errors import UsageError
 from wdspipe.loading.addresses import brief_sources, rebuild, write_address
 from wdspipe.loading.config import LoaderConfig, Pacing, Uneven
 from wdspipe.loading.counters import KEPT_PROBLEMS, Counters
-from wdspipe.loading.epochs import Epochs, Phase
+from wdspipe.loading.epochs import Epochs
 from wdspipe.loading.locate import pin_sources
 from wdspipe.loading.meshes import live_modules, sum_gradients_once
 from wdspipe.loading.planning import batches_by_rank, begin_pass
@@ -62,7 +62,7 @@ class Stream:
         iteration, skipped_before = self._iteration, self.counters.skipped.copy()
         sources = None
         try:
-            while (epochs := self.state.epochs).phase is not Phase.SPENT:
+            while not (epochs := self.state.epochs).is_spent:
                 with self.counters.timing("wait"):
                     delivery, outlook = self._next()
                 if not outlook.any_has_batch or (self._uneven == "drop" and not outlook.all_have_batch):
@@ -173,7 +173,7 @@ class Stream:
 
     def set_epoch(self, epoch: int) -> None:
         epochs = self.state.epochs
-        if epoch == epochs.epoch + 1 and epochs.endless and epochs.phase is Phase.SPENT and not self.restart:
+        if epoch == epochs.epoch + 1 and epochs.endless and epochs.is_spent and not self.restart:
             epochs.end_steps()
         elif epoch != epochs.epoch:
             self._iteration += 1
@@ -284,7 +284,7 @@ class Stream:
         epochs, config = self.state.epochs, self.config
         if config.shuffle or config.resampled or self.pacing.steps or self._has_failed or epochs.just_resumed:
             return False
-        return epochs.phase is Phase.UNDER_WAY and epochs.step != self._pass_batches
+        return epochs.step > epochs.paused_at and epochs.step != self._pass_batches
 
     def _compare_once(self) -> None:
         """For ranks that do not agree at every step. One may look at a batch alone, so none waits long for the rest."""

@@ -7,7 +7,7 @@ import torch
 
 from wdspipe.loading.loader import Loader
 from wdspipe.loading.ranks import Ranks
-from wdspipe.trainers.inputs import Inputs
+from wdspipe.tasks.models.batch import ModelBatch
 
 
 class Evaluation:
@@ -19,11 +19,11 @@ class Evaluation:
 
     def __init__(self, accelerator: Any, copies: int) -> None:
         self._accelerator, self._copies = accelerator, copies
-        self._inputs = Inputs()
+        self._inputs = ModelBatch()
         self._loss = 0.0
         self._tokens = self._samples = 0
 
-    def batches(self, loader: Loader, as_inputs: Callable[[Any, Loader], Inputs]) -> Iterator[Inputs]:
+    def batches(self, loader: Loader, as_inputs: Callable[[Any, Loader], ModelBatch]) -> Iterator[ModelBatch]:
         before = loader.stats()["delivered"]
         for batch in loader:
             self._inputs = as_inputs(batch, loader)

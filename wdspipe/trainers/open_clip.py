@@ -15,7 +15,7 @@ import torch
 
 from wdspipe.errors import UsageError
 from wdspipe.flamingo.arguments import LOADER_OPTIONS, Arguments
-from wdspipe.flamingo.epochs import DataInfo, LoaderEpoch, TrainerLoader, epoch_batches
+from wdspipe.flamingo.epochs import DataInfo, TrainerLoader, epoch_batches
 from wdspipe.flamingo.shards import weighted
 from wdspipe.loading.loader import Loader
 from wdspipe.media.processors import ImageProcessor, as_route
@@ -79,7 +79,7 @@ def _training(given: Arguments, task: "_ClipPairs", epoch: int) -> DataInfo:
     options |= {"rank": given.get("rank", default=0), "world_size": given.get("world_size", default=1)}
     loader = TrainerLoader(shards, task, num_batches=num_batches, num_samples=num_batches * step_samples, **options)
     loader.set_epoch(epoch)
-    return DataInfo(loader, shared_epoch=LoaderEpoch(loader))
+    return DataInfo(loader, shared_epoch=loader)
 
 
 def _validation(given: Arguments, task: "_ClipPairs") -> DataInfo:

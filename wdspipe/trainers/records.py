@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from wdspipe.loading.loader import Loader, stream_of
 from wdspipe.loading.ranks import Ranks
-from wdspipe.trainers.inputs import Inputs
+from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.trainers.journal import Journal
 
 
@@ -38,7 +38,7 @@ class Records(TrainerCallback):  # type: ignore[misc]
         self._tokens = self._room = 0
         self._first = self._logged = loader.stats()
 
-    def add_batch(self, inputs: Inputs) -> None:
+    def add_batch(self, inputs: ModelBatch) -> None:
         """The batch that the loader gave last."""
         if inputs.is_filler:
             return

@@ -15,18 +15,24 @@ from wdspipe.errors import UsageError, check_count, require
 from wdspipe.loading.loader import Loader, offer_device, stream_of
 from wdspipe.loading.meshes import sum_gradients_once
 from wdspipe.loading.weights import learned_count
-from wdspipe.tasks.batches import Batch
+from wdspipe.tasks.batches import Batch, keys_of
+from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.checking import check_packing
 from wdspipe.tasks.models.task import ModelInputs
 from wdspipe.tasks.rows import NO_LABEL
 from wdspipe.trainers.evaluation import Evaluation
-from wdspipe.trainers.inputs import Inputs, as_inputs
 from wdspipe.trainers.journal import Journal
 from wdspipe.trainers.records import Records
 from wdspipe.trainers.run import TrainingRun, last_whole_checkpoint
 
 _NO_PREDICTIONS = ["cache", "image_outputs", "video_outputs"]
 """Outputs of vision-language models that have no row for each sample, and cannot be gathered."""
+
+
+class Inputs(ModelBatch):
+    """Any batch as a model's keywords, which is how `compute_loss` gets it. The loss is multiplied by `weight`."""
+
+    weight = 1.0
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -231,7 +237,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         has_decoder = self.label_smoother is not None and getattr(self.model.config, "is_encoder_decoder", False)
         if has_decoder and "labels" in prepared and "decoder_input_ids" not in prepared:
             prepared["decoder_input_ids"] = _decoder_ids(prepared["labels"], self.model.config.get_text_config())
-        return inputs.with_fields(prepared)
+        vars(prepared).update(vars(inputs))  # The base class has made it anew, of its items alone.
+        return prepared
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every rank comes here for each checkpoint that can be resumed, just before its last file is written."""
@@ -269,12 +276,39 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         offer_device(loader, self.args.device)
 
     def _inputs(self, batch: Any, loader: Loader) -> Inputs:
+        """The batch that the loader gave last."""
+        if not isinstance(batch, Mapping | Batch):
+            raise UsageError(
+                f"Trainer needs batches with named fields, not a {type(batch).__name__}: "
+                "use loader.map(function) to make each a dict of the model's keywords"
+            )
+        inputs, stream = Inputs(batch if isinstance(batch, Mapping) else self._used_fields(batch)), stream_of(loader)
+        inputs.is_filler, inputs.address, inputs.rows = stream.is_filler, stream.address, []
+        if keys_of(batch):
+            inputs.sample_keys, inputs.sample_sources = keys_of(batch), getattr(batch, "sample_sources", [])
+        elif not stream.is_filler:
+            inputs.sample_keys, inputs.sample_sources = list(stream.last.keys), list(stream.last.sources)
+        if isinstance(batch, ModelBatch):
+            inputs.rows = batch.rows
+        return inputs
+
+    def _used_fields(self, batch: Batch) -> dict[str, Any]:
         """A `Batch` has fields that no model takes. They are left out as a data set's unused columns are."""
-        names = None
-        if isinstance(batch, Batch) and not isinstance(batch, Mapping) and self.args.remove_unused_columns:
-            self._set_signature_columns_if_needed()
-            names = self._signature_columns
-        return as_inputs(batch, stream_of(loader), names)
+        fields = batch.as_dict()
+        if not self.args.remove_unused_columns:
+            return fields
+        self._set_signature_columns_if_needed()
+        names = self._signature_columns
+        used = {name: value for name, value in fields.items() if name in names}
+        if any(fields.get(name) is not None and name not in used for name in ("images", "image")):
+            raise UsageError(
+                f"the model's forward does not name the images of a {type(batch).__name__}, so it would not get them: "
+                "use the task wdspipe.ModelInputs, or rename them with loader.map(function)"
+            )
+        if fields.get("segment_ids") is not None and "segment_ids" not in names and "use_cache" in names:
+            used.pop("attention_mask", None)  # With a mask or a cache, transformers ignores where positions restart.
+            used["use_cache"] = False
+        return used
 
     def _learned_count(self, inputs: Inputs) -> int:
         return 0 if inputs.is_filler else learned_count(inputs, is_shifted=self._shifts_labels)

@@ -15,7 +15,7 @@ from wdspipe.tasks.encoding import unmarked
 from wdspipe.tasks.items import Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
 
-_STAND_IN = Message("assistant", ["Yes"], learned=True)
+STAND_IN = Message("assistant", ["Yes"], learned=True)
 _NO_CAPTION = "\N{EMPTY SET}"
 
 
@@ -34,10 +34,6 @@ def split_off_answer(messages: Sequence[Message]) -> tuple[Sequence[Message], st
         raise Skip("no question", "it is a document, and nothing in it asks for an answer")
     answer = unmarked(messages[-1].text)
     return messages[:-1], "" if answer == _NO_CAPTION else answer
-
-
-def with_stand_in(prompt: Sequence[Message]) -> list[Message]:
-    return [*prompt, _STAND_IN]
 
 
 def as_prompts(batch: ModelBatch, items: Sequence[Tokenized], pad: int) -> None:

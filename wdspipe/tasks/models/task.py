@@ -22,13 +22,13 @@ from wdspipe.samples.logits import DETECTOR_TOKENIZER, LogitReader
 from wdspipe.samples.sample import Sample, as_sample
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, Message, answered
+from wdspipe.tasks.documents import as_one_turn
 from wdspipe.tasks.encoding import shortened
 from wdspipe.tasks.items import ImageBlock, Tokenized, TokenTask
 from wdspipe.tasks.models.batch import ModelBatch, remembered
 from wdspipe.tasks.models.decoys import as_decoy, with_decoys
-from wdspipe.tasks.models.documents import as_one_turn
 from wdspipe.tasks.models.families import family_of
-from wdspipe.tasks.models.generation import as_prompts, askable, split_off_answer, with_stand_in
+from wdspipe.tasks.models.generation import STAND_IN, as_prompts, askable, split_off_answer
 from wdspipe.tasks.models.isolation import CannotPackError, Isolation, config_of, isolation_of
 from wdspipe.tasks.models.shrinking import shrunk_to_fit
 from wdspipe.tasks.models.videos.fitting import with_videos_placed
@@ -302,7 +302,7 @@ class ModelInputs(TokenTask[ModelBatch]):
         blocks = [vision.plan(image, tiling, exact=self._exact and scale == 1) for image, tiling in tiled]
         messages, tools = self._wording.messages(sample, [block.plan.region_view for block in blocks], rng, notes)
         prompt, reference = split_off_answer(messages) if self._generates else (messages, "")
-        text = self._text(with_stand_in(prompt) if self._generates else messages, tools)
+        text = self._text([*prompt, STAND_IN] if self._generates else messages, tools)
         if self._videos and sample.videos:
             bounds = self._row_length, self._max_patches or math.inf
             text, blocks = with_videos_placed(self._videos.vision, text, blocks, sample.videos, notes, *bounds)

@@ -18,10 +18,10 @@ from wdspipe.samples.members import IMAGE_MEMBERS, embedded_image
 from wdspipe.samples.sample import Sample, as_sample, caption_of
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
+from wdspipe.tasks.documents import chatgpt_document, mmc4_document
 from wdspipe.tasks.encoding import BREAK, encode, learned
 from wdspipe.tasks.items import Tokenized
 from wdspipe.tasks.tokens.batch import ImageTokenTask
-from wdspipe.tasks.tokens.documents import chatgpt_document, mmc4_document
 from wdspipe.tasks.vocabulary import Vocabulary
 
 ADD_FLAMINGO_MARKERS = (

@@ -1,6 +1,6 @@
 """`Buckets`: images near their own shapes, batched with others of that shape."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +16,25 @@ from wdspipe.samples.members import IMAGE_MEMBERS
 from wdspipe.samples.phrases import OUT_OF_FRAME
 from wdspipe.samples.sample import Sample
 from wdspipe.tasks.task import Task
-from wdspipe.tasks.vision.batches import BucketBatch
-from wdspipe.tasks.vision.task import ImageRow, ImageTask
+from wdspipe.tasks.vision.task import ImageBatch, ImageRow, ImageTask
 
 _BOX_THRESHOLD = 0.35
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BucketBatch(ImageBatch):
+    """B images of one shape. The lists have None for a sample without that member.
+
+    Attributes:
+        images: uint8 `[B, 3, H, W]`.
+        boxes: float32 `[k, 4]` corners, as fractions of the cropped image, without those that the crop cut off.
+        spans: int64 `[k, 2]`: where each box's phrase starts and ends in the caption.
+    """
+
+    images: torch.Tensor
+    captions: list[str | None]
+    boxes: list[torch.Tensor | None]
+    spans: list[torch.Tensor | None]
 
 
 class Buckets(ImageTask[BucketBatch]):

@@ -1,6 +1,7 @@
 """`Classes`: square crops with their labels."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +14,21 @@ from wdspipe.media.transform import Images
 from wdspipe.processes import SharedNumber
 from wdspipe.samples.members import IMAGE_MEMBERS, missing
 from wdspipe.samples.sample import Sample
-from wdspipe.tasks.vision.batches import ClassBatch
-from wdspipe.tasks.vision.task import ImageRow, ImageTask
+from wdspipe.tasks.vision.task import ImageBatch, ImageRow, ImageTask
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ClassBatch(ImageBatch):
+    """B images, `[B, 3, size, size]`, and their int64 labels. It unpacks as `images, labels = batch`."""
+
+    images: torch.Tensor
+    labels: torch.Tensor
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter((self.images, self.labels))
+
+    def first_row(self) -> Any:
+        return self.images[0], self.labels[0]
 
 
 class Classes(ImageTask[ClassBatch]):

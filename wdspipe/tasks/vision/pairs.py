@@ -18,8 +18,7 @@ from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.members import IMAGE_MEMBERS, member
 from wdspipe.samples.sample import Sample, caption_of
 from wdspipe.tasks.encoding import FORGED
-from wdspipe.tasks.vision.batches import PairBatch
-from wdspipe.tasks.vision.task import ImageRow, ImageTask, stacked
+from wdspipe.tasks.vision.task import ImageBatch, ImageRow, ImageTask, stacked
 from wdspipe.tasks.vocabulary import special_tokens, token_pattern, tokens_digest
 
 Halves: TypeAlias = NDArray[np.float16]
@@ -77,6 +76,25 @@ class Latents:
 
     def _misfit(self, found: str, wanted: str) -> BadSample:
         return BadSample("bad latents", f"{self.member} {found}, and {wanted}")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class PairBatch(ImageBatch):
+    """B images and captions, under the names that Mosaic's diffusion trainers use. What was not asked for is None.
+
+    Attributes:
+        image: `[B, 3, size, size]`.
+        captions, attention_mask: int64 `[B, L]`.
+        caption_dropped: bool `[B]`: the row has the empty caption in place of its own.
+        image_latents, caption_latents: float16 `[B, ...]`.
+    """
+
+    image: torch.Tensor | None
+    captions: torch.Tensor
+    attention_mask: torch.Tensor
+    caption_dropped: torch.Tensor
+    image_latents: torch.Tensor | None
+    caption_latents: torch.Tensor | None
 
 
 class Pairs(ImageTask[PairBatch]):

@@ -2,17 +2,35 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe.media.medium import Plan
+from wdspipe.media.normalization import Normalization
 from wdspipe.media.route import stack
 from wdspipe.samples.sample import Sample, as_sample
 from wdspipe.shards.shard import RawSample
+from wdspipe.tasks.batches import Batch
 from wdspipe.tasks.task import Result, Task
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ImageBatch(Batch):
+    """A batch with an image to a row. `normalization` is the mean and deviation applied, or None for uint8."""
+
+    normalization: Normalization | None = None
+
+    def __contains__(self, name: str) -> bool:
+        """Trainers ask `"image_latents" in batch`, so a field that is None is not in it."""
+        return vars(self).get(name) is not None
+
+    def first_row(self) -> Any:
+        """What a `Dataset` gives for a batch of one."""
+        shared = {field.name for field in fields(ImageBatch)}
+        return {name: rows[0] for name, rows in vars(self).items() if name not in shared and rows is not None}
 
 
 @dataclass(slots=True)
