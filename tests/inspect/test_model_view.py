@@ -11,12 +11,19 @@ import wdspipe
 from tests.inspect.made import CAPTION, CORNERS, FILLS, blocks, grounded, write
 from wdspipe.inspect.info.distributions import measure
 from wdspipe.inspect.preview.model_view import first_rows, image_cards, row_sections
-from wdspipe.inspect.training import Training
+from wdspipe.inspect.training import Reader
+from wdspipe.loading.mix import ListedSource
 
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     return write(tmp_path_factory.mktemp("blocks"), (grounded(n, cls=n) for n in range(12)))
+
+
+def training_of(shards, tokenizer, max_length, image_tokens, image_size):
+    reader = Reader("gpt2", None, max_length, {}, image_tokens, wdspipe.Images(image_size))
+    vars(reader)["_loaded"] = tokenizer
+    return reader.training_of(ListedSource([str(shards)]))
 
 
 def words(card, phrase):
@@ -97,7 +104,7 @@ def test_text_conversations_and_instructions_get_their_own_tasks(tmp_path, gpt2)
     cards = {}
     for name, sample in samples.items():
         write(tmp_path / name, [sample] * 2)
-        training = Training.of_tokenizer(next(wdspipe.read(tmp_path / name)), gpt2, 100, 4, wdspipe.Images(224))
+        training = training_of(tmp_path / name, gpt2, 100, 4, 224)
         assert training.kind.__name__ == name
         assert 0 < measure(wdspipe.read(tmp_path / name), training).packing.fill < 1
         cards[name] = first_rows(wdspipe.Loader(tmp_path / name, training.task(), batch_size=1), 1)[0][0].cards
@@ -133,7 +140,7 @@ def test_a_batch_without_pictures_falls_back_to_its_text():
 def test_the_expected_row_fill_is_what_a_loader_gives(tmp_path, gpt2):
     rng = np.random.default_rng(0)
     write(tmp_path, (grounded(n, txt=CAPTION + " word" * rng.integers(90)) for n in range(200)), shard_samples=100)
-    training = Training.of_tokenizer(next(wdspipe.read(tmp_path)), gpt2, 120, 16, wdspipe.Images(16))
+    training = training_of(tmp_path, gpt2, 120, 16, 16)
     statistics = measure(wdspipe.read(tmp_path), training)
     mask = torch.cat([batch.attention_mask for batch in wdspipe.Loader(tmp_path, training.task(), batch_size=16)])
     assert statistics.packing.fill == pytest.approx(mask.float().mean().item(), abs=0.02)

@@ -9,7 +9,8 @@ from tests.models.kit import NAMED, batch_of, conversation, grounded, kit, task_
 from wdspipe.cli.main import build_app
 from wdspipe.errors import UsageError
 from wdspipe.inspect.preview.model_inputs import model_row_sections
-from wdspipe.inspect.training import Training
+from wdspipe.inspect.training import Reader
+from wdspipe.loading.mix import ListedSource
 
 SQUARE = "a red square"
 
@@ -53,7 +54,9 @@ def test_commands_take_a_processors_folder(tmp_path):
 
 
 def test_lengths_are_measured_for_any_processor():
-    task = Training.of_processor(kit("llava-next").processor, 1024).task()
+    reader = Reader(None, "llava-next", 1024, {}, 256)
+    vars(reader)["_loaded"] = kit("llava-next").processor
+    task = reader.training_of(ListedSource(["unread"])).task()
     length = task.length(task.prepare(grounded(), np.random.default_rng(0)))
     assert length == batch_of(task_of("llava-next"), [grounded()])["input_ids"].shape[1]
 

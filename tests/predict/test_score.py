@@ -149,6 +149,7 @@ def test_points_are_assigned_one_to_one_and_averaged_by_phrase(shards, rows, tmp
     ("metric", "text", "answers", "score"),
     [
         (exact_match, " Red  car.", ["blue", "red car"], 1),
+        (exact_match, "cafe\u0301", ["caf\u00e9"], 1),
         (exact_match, "a red car", ["red car"], 0),
         *((vqa_accuracy, "Two.", ["2"] * n + ["3"] * (10 - n), share) for n, share in enumerate([0, 0.3, 0.6, 0.9, 1])),
         (vqa_accuracy, "The t-shirt isnt 1.5!", ["t shirt isn't 1.5"] * 9 + ["no"], 1),

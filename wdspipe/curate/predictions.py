@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -152,7 +153,7 @@ def _centres(region: Region) -> Region:
 
 def folded(phrase: str) -> str:
     """What two spellings of one phrase have in common."""
-    return " ".join(phrase.casefold().split()).strip(" .,;")
+    return " ".join(normalize("NFC", phrase.casefold()).split()).strip(" .,;")
 
 
 def read_predictions(path: Path, encoding: str | None = None) -> Predictions:

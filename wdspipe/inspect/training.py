@@ -51,12 +51,12 @@ class Reader:
         options = {**self.options, **source.options}
         length = options.pop("max_length", self.max_length)
         shape = partial(as_sample, columns=source.columns or {}, transform=source.imported_transform())
+        where = f'the "task" of {source.name}' if source.options else "--set"
         if self.processor is not None:
-            training = Training.of_processor(self._loaded, length or 4096, **options)
-        else:
-            first, images = _first_sample(locate(source.shards), shape), self.images or Images(224)
-            training = Training.of_tokenizer(first, self._loaded, length or 608, self.image_tokens, images, **options)
-        return replace(training, shape=shape, where=f'the "task" of {source.name}' if source.options else "--set")
+            return Training(_ModelInputs, self._loaded, length or 4096, (), options, where, shape)
+        kind = _kind_for(_first_sample(locate(source.shards), shape))
+        of_images = () if kind is Text else (self.image_tokens, self.images or Images(224))
+        return Training(kind, self._loaded, length or 608, of_images, options, where, shape)
 
     @cached_property
     def _loaded(self) -> Any:
@@ -73,6 +73,13 @@ def loader_of(sources: Sequence[ListedSource], reader: Reader | None, *, world_s
     has_weights = len(mix) > 1 or mix[0].weight is not None
     is_endless = has_weights and all(source.passes is None for source in mix)
     return Loader(mix, None, resampled=is_endless, rank=0, world_size=world_size, **options)
+
+
+def _kind_for(sample: Sample) -> type[Task[Any, Any]]:
+    """The task of token rows that a sample calls for."""
+    if "data.pyd" in sample and "dataset.txt" in sample:
+        return Instructions
+    return Conversations if sample.kind == "conversation" else Text if sample.kind == "text" else GroundedCaptions
 
 
 def _first_sample(shards: Sequence[Shard], shape: Callable[..., Sample]) -> Sample:
@@ -122,31 +129,6 @@ class Training:
     """Who gave the options."""
     shape: Callable[..., Sample] | None = None
     """`shape(sample, rng=)` applies the source's columns and transform."""
-
-    @classmethod
-    def of_tokenizer(
-        cls,
-        sample: Sample,
-        tokenizer: Any,
-        max_length: int,
-        image_tokens: int,
-        images: Images,
-        /,
-        **options: Any,
-    ) -> "Training":
-        """The task of token rows that a sample calls for."""
-        kind: type[Task[Any, Any]] = GroundedCaptions
-        if "data.pyd" in sample and "dataset.txt" in sample:
-            kind = Instructions
-        elif sample.kind == "conversation":
-            kind = Conversations
-        elif sample.kind == "text":
-            return cls(Text, tokenizer, max_length, (), options)
-        return cls(kind, tokenizer, max_length, (image_tokens, images), options)
-
-    @classmethod
-    def of_processor(cls, processor: Any, max_length: int, /, **options: Any) -> "Training":
-        return cls(_ModelInputs, processor, max_length, (), options)
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from unicodedata import normalize
 
 from rapidfuzz.distance import Levenshtein
 
@@ -31,8 +32,9 @@ _CONTRACTIONS = (
 
 
 def exact_match(text: str, answers: Sequence[str]) -> float:
-    """Letter case, runs of white space and a closing full stop do not count."""
-    return float(_lowered(text).removesuffix(".") in {_lowered(answer).removesuffix(".") for answer in answers})
+    """Letter case, runs of white space, how accents are encoded and a closing full stop do not count."""
+    given, *accepted = (normalize("NFC", _lowered(one)).removesuffix(".") for one in (text, *answers))
+    return float(given in accepted)
 
 
 def vqa_accuracy(text: str, answers: Sequence[str]) -> float:
