@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -115,6 +116,16 @@ def with_outage():
     return train(load("uneven", Down()))
 
 
+def with_an_index_on_one_rank():
+    """As where a store's shards were indexed into one machine's cache. Rank 0 comes first, and rank 1 must notice."""
+    no_listing = mock.patch("wdspipe.shards.finding.locator.folder_listing", return_value={})
+    with no_listing if dist.get_rank() else nullcontext():
+        loader = load("single", rank=dist.get_rank(), world_size=2, uneven="allow")
+    first = [] if dist.get_rank() else list(loader)
+    dist.barrier()
+    return keys_of(first or loader)
+
+
 def without_network():
     """Another time-out needs another group, which must connect."""
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="none0"):
@@ -148,6 +159,7 @@ SCENARIOS = {
         "endless seeds": lambda: train(load("uneven", resampled=True, steps=2, seed=dist.get_rank())),
         "endless shards": lambda: train(load(["one", "seven"][dist.get_rank()], resampled=True, steps=2)),
         "outage": with_outage,
+        "one index": with_an_index_on_one_rank,
         "no network": without_network,
         "checkpoint": lambda: checkpointed(save=True),
         "lanes": lambda: in_lanes(save=True),

@@ -120,6 +120,10 @@ def test_ranks_with_different_loaders_are_refused(world, name):
     assert all("differ in seed, shards" in error for error in world[3][name])
 
 
+def test_ranks_that_never_meet_are_refused_if_they_saw_other_listings(world):
+    assert "differ in seed, shards, indexes" in world[3]["one index"][1]
+
+
 def test_an_outage_on_one_rank_is_an_outage_on_all(world):
     assert all(error.startswith("OutageError") and "store is down" in error for error in world[3]["outage"])
 

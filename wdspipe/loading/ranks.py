@@ -20,7 +20,7 @@ from wdspipe.loading.meshes import place_in_mesh
 from wdspipe.loading.shuffling import seed_of
 
 UNLIKE = (
-    "the ranks' loaders differ in seed, shards, task, workers, epoch or step, so they would lose and "
+    "the ranks' loaders differ in seed, shards, indexes, task, workers, epoch or step, so they would lose and "
     "repeat samples: build them alike (the seed too), and let each divide the data by itself"
 )
 _POLL_SECONDS = 0.02

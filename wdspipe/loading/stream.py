@@ -288,11 +288,21 @@ class Stream:
 
     def _compare_once(self) -> None:
         """For ranks that do not agree at every step. One may look at a batch alone, so none waits long for the rest."""
-        is_compared = self._has_compared or self._uneven != "allow" or len(self.ranks.members) < 2
-        if not is_compared and (self.config.resampled or self.pacing.uneven != "allow"):
-            if not self.ranks.meet("comparing", _COMPARING_SECONDS, str(self._fingerprint)).are_alike:
-                raise UsageError(UNLIKE)
-            self._has_compared = True
+        if self._has_compared or self._uneven != "allow":
+            return
+        ranks, sources = self.ranks, self.config.sources
+        if len(ranks.members) > 1 and (self.config.resampled or self.pacing.uneven != "allow"):
+            meeting = ranks.meet("comparing", _COMPARING_SECONDS, str(self._fingerprint))
+        elif ranks.world_size > 1 and is_distributed():
+            # Their loaders need not be alike. But those that divide the same sources must have seen the same listings.
+            topic = f"listings/{seed_of(ranks.world_size, *(source.name for source in sources))}"
+            seen = [source.catalog.counts is None if source.is_local else source.identity for source in sources]
+            meeting = Ranks.of_job().meet(topic, 0, str(seed_of(json.dumps(seen))))
+        else:
+            return
+        if not meeting.are_alike:
+            raise UsageError(UNLIKE)
+        self._has_compared = True
 
     def _begin_pass(self, epoch: int) -> None:
         assert self._state is not None
