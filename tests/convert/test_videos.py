@@ -1,8 +1,10 @@
 import csv
+import io
 import json
 import shutil
 import tarfile
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -268,3 +270,16 @@ def test_a_real_table(data, tmp_path):
     [sample] = wdspipe.read(tmp_path / "out")
     assert sample.caption.startswith("A woman is smiling")
     assert (sample.videos[0].size, len(sample.videos[0].times)) == ((352, 640), 81)
+
+
+@pytest.mark.parametrize("size", [(96, 64), (720, 400)], ids=["H.264", "stills"])
+@pytest.mark.parametrize(("tags", "kept"), [("colorprim=bt2020:transfer=smpte2084", (9, 16)), ("bframes=0", (1, 1))])
+def test_the_cheap_form_of_hdr_is_not_tagged_as_ordinary_light(source, tmp_path, size, tags, kept):
+    (source / "a.mp4").write_bytes(clip(6, size=size, options={"x264-params": tags, "preset": "ultrafast"}))
+    (source / "a.txt").write_text("It counts.")
+    convert(source, tmp_path / "out", workers=0, video_fps=2)
+    (video,) = next(iter(wdspipe.read(tmp_path / "out"))).videos
+    with av.open(io.BytesIO(video.data)) as container:
+        decoder = container.streams[0].codec_context
+        assert (decoder.color_primaries, decoder.color_trc) == kept
+    assert numbers_of(video.frames()[0]) == [0, 5]

@@ -1,7 +1,9 @@
 """Videos stay in their shards until they are loaded."""
 
 import gzip
+import itertools
 import tarfile
+import tracemalloc
 
 import av
 import numpy as np
@@ -202,10 +204,66 @@ def test_an_unread_video_can_be_written_or_taken_out(foreign, tmp_path):
         assert "mp4" not in dict.keys(same) and dict(same)["mp4"] == whole["mp4"]
     assert {**sample} == dict(sample.items()) == whole and len(sample) == len(whole)
     assert sorted(sample) == sorted(sample.keys()) == sorted(whole) and whole["mp4"] in sample.values()
+    assert sample == whole == sample and (sample != whole, sample != {}) == (False, True)
+    assert list(reversed(sample)) == list(sample)[::-1] and sample.setdefault("mp4", b"") == whole["mp4"]
     with wdspipe.Writer(tmp_path / "copy") as writer:
         writer.write(sample)
     assert next(iter(wdspipe.read(tmp_path / "copy")))["mp4"] == sample.pop("mp4")
     assert ("mp4" in sample, sample.videos) == (False, [])
+
+
+class Keeping(wdspipe.Task):
+    """Packs by the number of frames, and keeps what `keep` takes of a sample."""
+
+    max_length, max_cost = 60, 2
+
+    def __init__(self, keep):
+        self.keep = keep
+
+    def prepare(self, sample, rng):
+        return self.keep(sample), len(sample.videos[0].times), rng.random()
+
+    def length(self, item):
+        return item[1]
+
+    def cost(self, item):
+        return 1
+
+    def collate(self, rows):
+        return [item[1:] for row in rows for item in row]
+
+
+@pytest.mark.parametrize(
+    ("keep", "options"),
+    [
+        (lambda sample: sample["mp4"], {}),
+        (lambda sample: sample.videos[0].data, {}),
+        (lambda sample: sample, {"transform": lambda sample, rng: {**sample, "txt": b"New."}}),
+        (lambda sample: sample, {"columns": {"bytes": "mp4"}}),
+    ],
+    ids=["member", "data", "transform", "columns"],
+)
+def test_videos_that_are_asked_for_early_are_not_held_for_a_whole_block(shards, keep, options):
+    def batches_and_peak(task, **options):
+        loader = wdspipe.Loader(shards, task, batch_size=1, num_workers=0, **options)
+        tracemalloc.start()
+        try:
+            return list(loader), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    batches_and_peak(Keeping(keep), **options)  # Imports are not counted.
+    expected, least = batches_and_peak(Keeping(lambda sample: None))
+    batches, peak = batches_and_peak(Keeping(keep), **options)
+    assert batches == expected and sum(map(len, batches)) == COUNT
+    assert peak - least < COUNT * PADDING / 3
+
+
+def test_a_length_that_changes_when_a_sample_is_prepared_again_is_refused(shards):
+    task, calls = Keeping(None), itertools.count()
+    task.prepare = lambda sample, rng: (sample["mp4"], 1 + (next(calls) >= COUNT))
+    with pytest.raises(wdspipe.UsageError, match="draw only from the rng"):
+        list(wdspipe.Loader(shards, task, batch_size=1, num_workers=0))
 
 
 def test_a_timeline_is_not_believed_of_another_video(shards):

@@ -17,6 +17,7 @@ from tests.clips import OPEN_GOP, RED, cells_of, clip, numbered, numbers_of, tri
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.timeline import Timeline
 from wdspipe.media.video import StoredVideo
+from wdspipe.media.video_containers import stated_length
 from wdspipe.media.video_reading import decode
 from wdspipe.media.video_writing import cut, encode, playable
 
@@ -213,6 +214,11 @@ def test_a_cut_between_pieces_shows_by_the_stated_length_or_by_the_last_frame():
 @pytest.mark.parametrize("notes", [b"\n", bytes(300), b"Notes of a camera"])
 def test_what_follows_a_whole_file_is_no_cut(form, notes):
     assert len(StoredVideo(made(form) + notes).times) == 60
+
+
+@pytest.mark.parametrize("form", ["B-frames", "VP9", "rounded times", "wrong count", "FLV"])
+def test_nothing_that_follows_the_stated_length_is_taken_for_a_cut_piece(form):
+    assert all(stated_length(data := made(form) + bytes([first]) + b"notes") <= len(data) for first in range(256))
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ class VideoPreparer:
             return decode(data, whole, times, size)
 
         if fps or scale < 1:
-            return self._made([data], *self._encoded(frames, clip), "samples with a video in the cheap form")
+            return self._made([data], *self._encoded(frames, clip, data), "samples with a video in the cheap form")
         if self._settings.decode_all:
             for _ in frames(clip.times, (16, 16)):
                 pass
@@ -153,7 +153,7 @@ class VideoPreparer:
             return PreparedVideo(file, _suffix_of(data, name), data, whole, checksum, self._digest([data]), None)
         if packets := cut(data, clip):
             return self._made([data], *packets, "samples with a clip cut from its video")
-        return self._made([data], *self._encoded(frames, clip), "samples with a clip that had to be encoded anew")
+        return self._made([data], *self._encoded(frames, clip, data), "samples with a clip that had to be encoded anew")
 
     def _of_file(self, footage: Footage) -> PreparedVideo:
         (given,) = footage.files
@@ -178,11 +178,11 @@ class VideoPreparer:
         made = self._encoded(frames, whole.between(footage.start, footage.end))
         return self._made(map(self._read, footage.files), *made, "samples whose frames were made a video")
 
-    def _encoded(self, frames: _Frames, clip: Timeline) -> tuple[bytes, Timeline]:
+    def _encoded(self, frames: _Frames, clip: Timeline, source: bytes | None = None) -> tuple[bytes, Timeline]:
         fps, size = self._settings.video_fps, even_size(clip.size, scale_for(clip.size, self._settings))
         times = clip.times[clip.at_rate(fps)] if fps else clip.times
         kept = Timeline.of(size, times, clip.end, stated_rate=fps or 0) if len(times) < len(clip) else clip
-        return encode(frames(times, size), replace(kept, size=size, duration=clip.duration))
+        return encode(frames(times, size), replace(kept, size=size, duration=clip.duration), source)
 
     def _made(self, sources: Iterable[bytes], data: bytes, timeline: Timeline, change: str) -> PreparedVideo:
         return PreparedVideo(None, "mp4", data, timeline, xxh3_64_intdigest(data), self._digest(sources), change)

@@ -124,7 +124,7 @@ def _make_pieces(source: LocatedSource, steps: TaskSteps, addresses: list[Addres
             try:
                 whole = steps.prepare(BlockSample(0, address.shard, address.position, sample), address.pass_number)
                 piece = pieces[address] = steps.cut(whole, address.start, address.stop)
-                piece.item = steps.task.load(piece.item)
+                piece.item = steps.task.load(piece.prepared())
             except Skip as skip:
                 cause = describe_skip(skip, shard, sample["__key__"])
                 raise DataError(f"the batch cannot be made again: {cause}") from None

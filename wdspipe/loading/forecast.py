@@ -111,19 +111,20 @@ class _Rehearsal:
             used = sum(piece.length for piece in row)
             for piece in row:
                 self._add_piece(piece, piece.length / (used or 1) / len(rows))
-                work += self._config.sources[piece.source].task.work(piece.item)
+                work += piece.work(self._config.sources[piece.source].task)
             if capacity := self._config.sources[row[0].source].task.max_length:
                 self._used, self._room = self._used + used, self._room + capacity
         self.works[-1].append(work)
 
     def _add_piece(self, piece: RowPiece, steps: float) -> None:
-        seen, item = self.sources[piece.source], piece.item
+        seen = self.sources[piece.source]
         seen.samples += piece.start == 0
         seen.tokens += piece.tokens
         seen.steps += steps
         seen.squared_tokens += piece.tokens**2
         seen.squared_steps += steps**2
         if isinstance(task := self._config.sources[piece.source].task, TokenTask):
+            item = piece.prepared()
             seen.learned += task.learned_tokens(item)
             seen.cuts += "truncated" in task.notes(item)
 

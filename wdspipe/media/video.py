@@ -37,7 +37,7 @@ class StoredVideo(Medium):
 
     @property
     def data(self) -> bytes:  # type: ignore[override]
-        return self._content if isinstance(self._content, bytes) else self._content.read()
+        return self._content if isinstance(self._content, bytes) else self._content.give()
 
     @property
     def timeline(self) -> Timeline:
@@ -45,7 +45,7 @@ class StoredVideo(Medium):
             with suppress(BadSample):  # The whole file then tells, or says what is wrong.
                 self._timeline = probe(outline(self._content.read_at, self._content.size))
         if self._timeline is None:
-            self._timeline = probe(self.data)
+            self._timeline = probe(self._read())
         return self._timeline
 
     @property
@@ -78,7 +78,7 @@ class StoredVideo(Medium):
         """
         check_sampling(fps, max_frames)
         if self._timeline is None and isinstance(self._content, Unread):  # One reading serves both steps.
-            return StoredVideo(self.data).frames(fps, max_frames, size)
+            return StoredVideo(self._read()).frames(fps, max_frames, size)
         numbers = self.timeline.at_rate(fps) if fps else np.arange(len(self.timeline))
         if max_frames and len(numbers) > max_frames:
             numbers = numbers[np.linspace(0, len(numbers) - 1, max_frames).round().astype(int)]
@@ -91,7 +91,7 @@ class StoredVideo(Medium):
             raise BadSample("video too large", f"{asked} are past {limits.LOADED_PIXELS}; take fewer or smaller ones")
         distinct, places = np.unique(numbers, return_inverse=True)
         frames = np.empty((len(numbers), size[1], size[0], 3), np.uint8)
-        decoded = decode(self.data, self.timeline, self.times[distinct], size if exactly is None else self.size)
+        decoded = decode(self._read(), self.timeline, self.times[distinct], size if exactly is None else self.size)
         for place, pixels in enumerate(decoded):
             scaled = pixels if exactly is None else Image.fromarray(pixels).resize(size, exactly)
             frames[places == place] = np.asarray(scaled)
@@ -111,6 +111,10 @@ class StoredVideo(Medium):
 
     def __repr__(self) -> str:
         return super().__repr__() if self._timeline is None else f"<video of {self._timeline}>"
+
+    def _read(self) -> bytes:
+        """Its bytes, for a use that does not keep them."""
+        return self._content if isinstance(self._content, bytes) else self._content.read()
 
     def _sized(self, size: int | Size | None) -> Size:
         if size is None:

@@ -12,8 +12,9 @@ from wdspipe.storage.spans import ReadRange
 _MATROSKA, _FLV = b"\x1a\x45\xdf\xa3", b"FLV\x01"
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _IMAGE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
+_SEGMENT = "18538067"
 _ELEMENTS = (
-    *("1a45dfa3", "18538067"),  # Matroska's header and segment,
+    *("1a45dfa3", _SEGMENT),  # Matroska's header and segment,
     *("114d9b74", "1549a966", "1654ae6b", "1f43b675", "1c53bb6b", "1941a469", "1043a770", "1254c367"),  # what that has,
     *("e7", "a7", "ab", "a3", "a0", "ec", "bf"),  # and what a cluster of frames has.
 )
@@ -75,14 +76,16 @@ def _avi_chunk(data: bytes, at: int) -> int:
 def _matroska_element(data: bytes, at: int) -> int:
     """A recording leaves the length of its segment and its clusters open. Their elements then continue the chain."""
     name_width = 9 - data[at].bit_length()
-    if data[at : at + name_width].hex() not in _ELEMENTS:
+    if (name := data[at : at + name_width].hex()) not in _ELEMENTS:
         return 0
     if at + name_width >= len(data):
         return name_width + 1
     width = 9 - data[at + name_width].bit_length()
     left_open = (1 << 7 * width) - 1
     length = int.from_bytes(data[at + name_width : at + name_width + width], "big") & left_open
-    return name_width + width + (0 if length == left_open else length)
+    whole = name_width + width + (0 if length == left_open else length)
+    is_last = name == _SEGMENT and 0 < length < left_open  # Whatever follows is not part of the video.
+    return max(whole, len(data) - at) if is_last else whole
 
 
 def _flv_tag(data: bytes, at: int) -> int:
@@ -91,7 +94,7 @@ def _flv_tag(data: bytes, at: int) -> int:
     # Its first tag has the length of the whole, unless it was a live stream.
     _, _, after = data[:1024].partition(_FLV_LENGTH)
     (whole,) = struct.unpack(">d", after[:8].ljust(8, b"\0"))
-    return int(whole) if len(data) < whole < 2**63 else int.from_bytes(data[5:9], "big") + 4
+    return max(int(whole), len(data)) if 0 < whole < 2**63 else int.from_bytes(data[5:9], "big") + 4
 
 
 def _transport_packets(data: bytes, at: int) -> int:

@@ -20,6 +20,7 @@ _SAME_BYTES = {"fflags": "+bitexact"}
 _IN_MP4 = ("h264", "hevc", "vp9", "av1", "mpeg4", "mjpeg")
 _BT709, _BT601 = 1, 5
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
+_UNTAGGED = (0, 2, 3)
 
 
 class _Form(NamedTuple):
@@ -48,8 +49,11 @@ def even_size(size: Size, scale: float = 1) -> Size:
     return width, height
 
 
-def encode(frames: Iterable[Pixels], timeline: Timeline) -> tuple[bytes, Timeline]:
-    """An MP4 of the timeline's frames at their own times, with its colours tagged, and the timeline for that file."""
+def encode(frames: Iterable[Pixels], timeline: Timeline, source: bytes | None = None) -> tuple[bytes, Timeline]:
+    """An MP4 of the timeline's frames at their own times, with its colours tagged, and the timeline for that file.
+
+    Decoding leaves light as it is, also that of HDR, so frames keep the primaries and the curve of their `source`.
+    """
     av, file = pyav(), io.BytesIO()
     are_stills = math.prod(timeline.size) > _STILLS_PIXELS and len(timeline) - 1 <= _STILLS_RATE * timeline.duration
     form = _JPEG if are_stills else _H264
@@ -65,7 +69,7 @@ def encode(frames: Iterable[Pixels], timeline: Timeline) -> tuple[bytes, Timelin
             encoder.time_base = stream.time_base = Fraction(1, _TICKS)
             encoder.pix_fmt, encoder.thread_count = "yuv420p", 1
             encoder.colorspace, encoder.color_range = form.matrix, form.levels
-            encoder.color_primaries = encoder.color_trc = _BT709
+            encoder.color_primaries, encoder.color_trc = _light_of(source) if source else (_BT709, _BT709)
 
             def write(frame: Any) -> None:
                 for packet in stream.encode(frame):
@@ -91,7 +95,13 @@ def playable(data: bytes, timeline: Timeline) -> bytes:
         if not holds_stills(stream) or len(timeline) > _PLAYED_FRAMES:
             return data
     size = even_size(timeline.size, 0.95 * math.sqrt(_STILLS_PIXELS / math.prod(timeline.size)))
-    return encode(decode(data, timeline, timeline.times, size), replace(timeline, size=size))[0]
+    return encode(decode(data, timeline, timeline.times, size), replace(timeline, size=size), data)[0]
+
+
+def _light_of(data: bytes) -> list[int]:
+    with opened(data) as stream:
+        tags = stream.codec_context.color_primaries, stream.codec_context.color_trc
+    return [_BT709 if tag in _UNTAGGED else tag for tag in tags]
 
 
 def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:

@@ -1,7 +1,7 @@
 """`Sample`: the one reading of what a sample's members mean, for tasks, viewers, the table and `convert`."""
 
 import io
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -487,7 +487,7 @@ class _PartlyRead(Sample):
         return super().__contains__(name) or name in self[UNREAD]
 
     def __missing__(self, name: str) -> Any:
-        return {} if name == UNREAD else self[UNREAD][name].read()
+        return {} if name == UNREAD else self[UNREAD][name].give()
 
     def __delitem__(self, name: str) -> None:
         if name not in self[UNREAD] or super().__contains__(name):
@@ -498,6 +498,10 @@ class _PartlyRead(Sample):
         return _PartlyRead(dict(dict.items(self)) | other)
 
     get, keys, items, values = Mapping.get, Mapping.keys, Mapping.items, Mapping.values  # type: ignore[assignment]
+    setdefault, __eq__, __ne__ = MutableMapping.setdefault, Mapping.__eq__, object.__ne__
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
 
     def pop(self, name: str, /, *default: Any) -> Any:
         if name not in self:

@@ -141,7 +141,7 @@ def _measured_rows(source: SourceRows, loaded_samples: float) -> Iterator[tuple[
     """Loading is dear, so after the first samples it goes on only if some were lost to it."""
     counters, has_failures = Counters(), False
     while (row := source.draw(counters)) is not None:
-        length, cost = sum(piece.length for piece in row.pieces), source.task.cost(row.pieces[0].item)
+        length, cost = sum(piece.length for piece in row.pieces), row.pieces[0].cost(source.task)
         if has_failures or loaded_samples > 0:
             source.load(row)
             has_failures = has_failures or bool(row.failed)

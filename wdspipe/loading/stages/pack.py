@@ -46,7 +46,7 @@ def digest_of_rows(rows: list[list[RowPiece]]) -> int:
 
 
 def _pack(pieces: list[RowPiece], task: Task[object, object], capacity: int, *, in_order: bool) -> list[list[int]]:
-    costs = [] if task.max_cost is None else [task.cost(piece.item) for piece in pieces]
+    costs = [] if task.max_cost is None else [piece.cost(task) for piece in pieces]
     return pack_all([piece.length for piece in pieces], capacity, costs, task.max_cost, in_order=in_order)
 
 

@@ -2,19 +2,21 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from wdspipe.errors import Skip
+from wdspipe.errors import Skip, UsageError
 from wdspipe.loading.plans.fetching import BlockSample
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.samples.caption_lists import with_drawn_caption
 from wdspipe.samples.sample import Sample, new_sample
 from wdspipe.samples.transforms import Transform, transformed
+from wdspipe.shards.members import UNREAD
 from wdspipe.shards.shard import RawSample, Shard
 from wdspipe.shards.tar.unread import stored_bytes
 from wdspipe.tasks.batches import keys_of, label_batch
@@ -38,6 +40,14 @@ class Address(NamedTuple):
     start: int = 0
     stop: int | None = None
     moved_to: int | None = None
+
+
+class _Postponed(NamedTuple):
+    """Stands for an item that is prepared once more when it is loaded, and has what packing asks of it."""
+
+    prepare: Callable[[], Any]
+    cost: int
+    work: float
 
 
 @dataclass(slots=True)
@@ -77,6 +87,16 @@ class RowPiece:
             address += [self.start, self.stop, self.moved_to]
         return address
 
+    def prepared(self) -> Any:
+        """Its item, for the task to load."""
+        return self.item.prepare() if isinstance(self.item, _Postponed) else self.item
+
+    def cost(self, task: Task[Any, Any]) -> int:
+        return self.item.cost if isinstance(self.item, _Postponed) else task.cost(self.item)
+
+    def work(self, task: Task[Any, Any]) -> float:
+        return self.item.work if isinstance(self.item, _Postponed) else task.work(self.item)
+
 
 @dataclass(eq=False)
 class TaskSteps:
@@ -96,8 +116,24 @@ class TaskSteps:
     def prepare(self, stored: BlockSample, pass_number: int) -> RowPiece:
         """Raises `Skip` if the sample is left out, or fits no row.
 
-        Draws depend on where a sample is stored: keys may repeat, and ranks and workers change on a resume.
+        A block has no room for the videos that were left in its shards. So where a transform or the task has asked for
+        the bytes of one, as `{**sample}` does, the item is let go until it is loaded.
         """
+        piece, task = self._piece(stored, pass_number), self.task
+        videos = stored.sample.get(UNREAD)
+        if videos and not task.splits and any(video.was_given for video in videos.values()):
+            again = partial(self._same_item, stored, pass_number, piece.length, piece.bucket)
+            piece.item = _Postponed(again, task.cost(piece.item), task.work(piece.item))
+        return piece
+
+    def _same_item(self, stored: BlockSample, pass_number: int, length: int, bucket: Hashable) -> Any:
+        piece = self._piece(stored, pass_number)
+        if (piece.length, piece.bucket) != (length, bucket):
+            raise UsageError(f"sample {piece.key!r} was prepared twice, and differed: draw only from the rng given")
+        return piece.item
+
+    def _piece(self, stored: BlockSample, pass_number: int) -> RowPiece:
+        """Draws depend on where a sample is stored: keys may repeat, and ranks and workers change on a resume."""
         task, (slot, shard, position, raw) = self.task, stored
         rng = rng_of(self.seed, pass_number, self.number, shard, position)
         sample = as_sample(raw, self.columns, self.transform, rng)

@@ -60,7 +60,8 @@ class SourceRows:
         self.source_number = record.number
         self._reader = reader
         self._has_notes = overrides(source.task, "notes") and not config.is_rehearsal
-        self._loads = overrides(source.task, "load") and not config.is_rehearsal
+        # The item of a task that does not split may have been postponed, and is then prepared as it is loaded.
+        self._loads = (overrides(source.task, "load") or not source.task.splits) and not config.is_rehearsal
         self._by_tokens = config.mix_by == "tokens"
         self._packers = [
             BlockPacker(config, place, record.number, plan, backlog)
@@ -131,7 +132,7 @@ class SourceRows:
         row.loaded = []
         for piece in row.pieces:
             try:
-                piece.item = self.task.load(piece.item)
+                piece.item = self.task.load(piece.prepared())
             except Skip as skip:
                 row.failed += ((piece, skip),)
             else:

@@ -110,7 +110,7 @@ class WindowBatcher:
             size += piece.stored_bytes
             rows = length // self._capacity
             if self._task.max_cost:
-                cost += sample.origin.task.cost(piece.item)
+                cost += piece.cost(sample.origin.task)
                 rows = max(rows, cost // self._task.max_cost)
             is_enough = rows >= most_rows or (rows >= _ROWS and len(drawn) >= _LEAST_SAMPLES)
             is_crowded = len(drawn) >= self._most_samples or size >= self._most_bytes
@@ -119,12 +119,12 @@ class WindowBatcher:
         return drawn, True
 
     def _sizes(self, samples: list[PackedRow]) -> Sizes:
-        items = [(sample.origin.task, sample.pieces[0].item) for sample in samples]
+        pieces = [(sample.origin.task, sample.pieces[0]) for sample in samples]
         return Sizes(
             lengths=[sample.pieces[0].length for sample in samples],
             capacity=self._capacity,
-            works=[task.work(item) for task, item in items],
-            costs=[0] * len(items) if self._task.max_cost is None else [task.cost(item) for task, item in items],
+            works=[piece.work(task) for task, piece in pieces],
+            costs=[0] * len(pieces) if self._task.max_cost is None else [piece.cost(task) for task, piece in pieces],
             max_cost=self._task.max_cost,
         )
 

@@ -33,14 +33,24 @@ _SEAL = re.compile(rb', "head": "[0-9a-f]{16}"\}\Z')
 TakeWhole: TypeAlias = Callable[[int], RawSample | Damage]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Unread:
-    """Where a video lies in its shard. `checked` reads it together with its sample, if that has a checksum."""
+    """Where a video lies in its shard.
+
+    Attributes:
+        checked: reads it together with its sample, if that has a checksum.
+        was_given: its bytes went to somebody who may keep them.
+    """
 
     shard: Shard
     offset: int
     size: int
     checked: Callable[[], bytes] | None = None
+    was_given: bool = False
+
+    def give(self) -> bytes:
+        self.was_given = True
+        return self.read()
 
     def read(self) -> bytes:
         return self.checked() if self.checked else self.read_at(0, self.size)

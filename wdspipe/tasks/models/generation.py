@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from wdspipe.errors import Skip
-from wdspipe.samples.sample import Sample
+from wdspipe.samples.sample import Sample, as_sample
 from wdspipe.tasks.chat import Message
 from wdspipe.tasks.encoding import unmarked
 from wdspipe.tasks.items import Tokenized
@@ -22,7 +22,7 @@ _NO_CAPTION = "\N{EMPTY SET}"
 def askable(sample: Sample) -> Sample:
     """An image or a video can be asked about without a caption."""
     if sample.kind in ("caption", "class", "image") and not (sample.caption or "").strip() and not sample.regions:
-        return Sample(sample | {"txt": _NO_CAPTION.encode()})
+        return as_sample(sample | {"txt": _NO_CAPTION.encode()})
     return sample
 
 
