@@ -3,6 +3,7 @@
 The reasons are in `Sample.problems`. Nothing here decides what a member means.
 """
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,9 +15,12 @@ from wdspipe.media.geometry import Size
 from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
+from wdspipe.samples.annotations import Annotation
 from wdspipe.samples.members import image_bytes, member, member_roles
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
+
+logger = logging.getLogger("wdspipe")
 
 DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})\.[0-9]+([eE][-+]?[0-9]{1,2})?|-?[1-9][eE]-[0-9]{1,2}")
 """Text that is surely a number. `007` and `123` may be names."""
@@ -108,7 +112,7 @@ def class_name_of(sample: Sample, listed: Sequence[str] | None) -> str | None:
 
 
 class RegionReader:
-    """Gives a sample's regions, or None. `failure` says why, if it is for want of the detector's tokenizer."""
+    """Reads samples' regions. `failure` says why it gives None, if that is for want of the detector's tokenizer."""
 
     failure: UsageError | None = None
 
@@ -122,3 +126,15 @@ class RegionReader:
         except UsageError as error:
             self.failure = error
             return None
+
+    def with_text(self, sample: Sample) -> tuple[str, list[Region]]:
+        """Its text, and the regions with their spans in that. Boxes whose phrases cannot be read come without."""
+        if conversation := readable(sample, "conversation"):
+            transcript = conversation.transcript()
+            return transcript.text, transcript.regions
+        has_failed, regions = self.failure, self(sample)
+        if self.failure and not has_failed:
+            logger.warning("boxes are shown without their phrases: %s", self.failure)
+        if regions is None and (annotation := readable(sample, "annotation")):
+            regions = Annotation(annotation.corners).regions("")
+        return shown_text(sample) or "", regions or []

@@ -91,7 +91,7 @@ def preview(
 
 
 def _rows(locations: list[str], reader: "Reader", chosen: Filter, count: int, seed: int, mix_by: str) -> Preview:
-    from wdspipe.inspect.preview.loader_rows import loader_rows
+    from wdspipe.inspect.preview.model_view import loader_rows
 
     sources = options.sources_in(locations)
     sections, legend = loader_rows(sources, reader, chosen, count, seed=seed, mix_by=mix_by)

@@ -15,7 +15,8 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.choosing import find_key, find_position
 from wdspipe.inspect.extraction import member_bytes
 from wdspipe.inspect.preview.cards import colour_of
-from wdspipe.inspect.preview.stored_view import RegionFinder, in_brief, pieces_of, problems_of
+from wdspipe.inspect.preview.stored_view import in_brief, pieces_of, problems_of
+from wdspipe.inspect.shown import RegionReader
 from wdspipe.inspect.text import shortened
 from wdspipe.inspect.values import bounded_json, decode_member
 from wdspipe.samples.members import members, size_of
@@ -101,7 +102,7 @@ def _report(sample: Sample) -> dict[str, Any]:
             content = {"error": str(error)}
         described[suffix] = {"bytes": size_of(member), **content}
     phrases = []
-    for region in RegionFinder()(sample)[1]:
+    for region in RegionReader().with_text(sample)[1]:
         start, end = region.span or (0, 0)
         boxes = region.boxes.astype(float).round(6).tolist()
         phrase = {"text": region.phrase, "start": start, "end": end, "boxes": boxes}
@@ -113,7 +114,7 @@ def _report(sample: Sample) -> dict[str, Any]:
 
 
 def _print_sample(sample: Sample) -> None:
-    caption, phrases = RegionFinder()(sample)
+    caption, phrases = RegionReader().with_text(sample)
     held = members(sample)
     print(styled(sample["__key__"], bold=True), styled(f" in {sample['__url__']}", dim=True), end="\n\n")
     width = max((width_of(plain(suffix)) for suffix in held), default=0)

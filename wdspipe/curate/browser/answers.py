@@ -123,7 +123,7 @@ class Answers:
         return {"command": " ".join(map(_shell_word, words)), "samples": count}
 
     def _groups(self, search: Search) -> Groups:
-        return self._copies.groups(self._sandbox.ask("with_copies", search))
+        return self._copies.groups(self._sandbox.ask("with_copies", search).tobytes())
 
     def _group(self, positions: list[int], start: int, count: int) -> Json:
         cards = self.views.cards(positions[start : start + count])

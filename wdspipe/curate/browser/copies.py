@@ -48,7 +48,7 @@ class CopySearch:
         self._process: Any = None
         self._found: SetHashes | None = None
         self._status: dict[str, Any] = {}
-        self._groups = lru_cache(maxsize=4)(self._grouped)
+        self.groups = lru_cache(maxsize=4)(self._grouped)
 
     @property
     def is_ready(self) -> bool:
@@ -66,11 +66,8 @@ class CopySearch:
                 threading.Thread(target=self._listen, args=(ours,), daemon=True).start()
         return status
 
-    def groups(self, best_first: Positions) -> Groups:
-        """Among these samples, once the search has ended."""
-        return self._groups(best_first.tobytes())
-
     def _grouped(self, best_first: bytes) -> Groups:
+        """Among the samples at these positions, once the search has ended."""
         assert self._found
         dropped, staying, _ = self._found.repeats(np.frombuffer(best_first, np.int64))
         return Groups(dropped, staying)

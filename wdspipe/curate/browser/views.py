@@ -2,9 +2,8 @@
 
 import io
 import json
-import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,16 +13,15 @@ from wdspipe.curate.browser.additions import Additions
 from wdspipe.curate.results import as_text
 from wdspipe.curate.table import SampleTable, shard_names
 from wdspipe.errors import BadSample, DataError, NotFoundError
-from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, RegionFinder, in_brief, problems_of
+from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, card_boxes, in_brief, problems_of
 from wdspipe.inspect.preview.strips import strip_of
-from wdspipe.inspect.shown import class_name_of, file_name_of, media_of, readable
+from wdspipe.inspect.shown import RegionReader, class_name_of, file_name_of, media_of, readable
 from wdspipe.inspect.text import shortened
 from wdspipe.inspect.values import bounded_json
 from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_writing import playable
 from wdspipe.samples.members import members, sample_size, size_of
-from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.recent import Recent
 from wdspipe.shards.selections.shard import with_columns
@@ -47,7 +45,7 @@ class Views:
     def __init__(self, table: SampleTable, additions: Additions) -> None:
         self._additions = additions
         self._table, self._names = table, shard_names(table.shards)
-        self._find = RegionFinder()
+        self._find = RegionReader()
         self._kept = Recent(_KEPT_BYTES)
         self._surveyed: set[int] = set()
 
@@ -113,7 +111,8 @@ class Views:
             "media": excerpt.all_media,
         }
         for at, (name, medium) in enumerate(excerpt.media):
-            boxes = excerpt.first(list(_boxes_on(at, regions)), limits.boxes, "boxes")
+            drawn = excerpt.first(card_boxes(regions, at), limits.boxes, "boxes")
+            boxes = [[*(round(corner, 5) for corner in box.corners), box.phrase] for box in drawn]
             try:
                 shown = {"name": name, "number": at, "size": medium.size, "boxes": boxes}
             except BadSample as error:
@@ -158,14 +157,6 @@ class Views:
             shard.count_samples()  # It learns where its samples lie, for the next pages.
         entries = shard.take([position - self._table.starts[number] for position in positions])
         return [entry if isinstance(entry, Damage) else Sample(entry) for entry in entries]
-
-
-def _boxes_on(image: int, regions: Sequence[Region]) -> Iterator[list[float]]:
-    """Four corners, and the number of the region."""
-    for number, region in enumerate(regions):
-        for box in region.outlines().tolist() if region.image == image else ():
-            if all(map(math.isfinite, box)):
-                yield [*(round(corner, 5) for corner in box), number]
 
 
 def _jpeg(image: Image.Image) -> bytes:

@@ -1,18 +1,28 @@
 """Batches as the model gets them. Everything shown is read back from the tensors."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice, pairwise
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from wdspipe.errors import DataError
+from wdspipe.inspect.choosing import Filter, passing
 from wdspipe.inspect.preview.cards import Card, DrawnBox, Piece, Preview, Section, card_image
 from wdspipe.inspect.preview.model_inputs import MODEL_LEGEND, model_row_sections
 from wdspipe.inspect.preview.row_tokens import RowTokens
 from wdspipe.inspect.preview.stored_view import card_boxes, pieces_of
+from wdspipe.inspect.training import Reader, loader_of
+from wdspipe.loading.mix import ListedSource
 from wdspipe.media.normalization import Normalization
 from wdspipe.samples.annotations import Annotation
+from wdspipe.samples.sample import Sample
+from wdspipe.samples.transforms import Transform
+from wdspipe.shards.finding.locate import locate
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.models.batch import ModelBatch
 
@@ -36,6 +46,39 @@ def batch_preview(batch: Any) -> Preview | None:
     cards = list(islice(image_cards(batch), MOST_IMAGES))
     note = f"the first {len(cards)} images" if len(cards) == MOST_IMAGES else ""
     return Preview(title, note, [Section(cards)]) if cards else None
+
+
+def loader_rows(
+    sources: Sequence[ListedSource], reader: Reader, chosen: Filter, count: int, *, seed: int, mix_by: str
+) -> tuple[list[Section], Sequence[Piece]]:
+    """The first rows of some sources. With filters they take turns, since a weight would repeat the few that pass."""
+    batch_size = 1 if reader.processor or len(sources) > 1 else count  # A model's rows are padded to the longest.
+    if chosen == Filter():
+        return first_rows(loader_of(sources, reader, batch_size=batch_size, seed=seed, mix_by=mix_by), count)
+    narrowed = [_narrowed(source, chosen) for source in sources if any(passing(locate(source.shards), chosen))]
+    if not narrowed:
+        raise DataError("no sample passes the filters")
+    options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "patience": sys.maxsize}
+    return first_rows(_in_turn([iter(loader_of([source], reader, **options)) for source in narrowed]), count)
+
+
+def _narrowed(source: ListedSource, chosen: Filter) -> ListedSource:
+    transform = partial(_filtered, chosen, source.imported_transform())
+    return replace(source, weight=None, passes=None, transform=transform, transform_name=None)
+
+
+def _filtered(chosen: Filter, then: Transform | None, sample: Sample, rng: np.random.Generator) -> Any:
+    if not chosen.passes(sample):
+        return None
+    return sample if then is None else then(sample, rng)
+
+
+def _in_turn(loaders: list[Iterator[Any]]) -> Iterator[Any]:
+    while loaders:
+        loader = loaders.pop(0)
+        if (batch := next(loader, None)) is not None:
+            yield batch
+            loaders.append(loader)
 
 
 def first_rows(batches: Iterable[Any], count: int) -> tuple[list[Section], Sequence[Piece]]:

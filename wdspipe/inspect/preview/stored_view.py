@@ -1,31 +1,28 @@
 """Samples as they are stored: the whole image, and the caption with its phrases."""
 
 import json
-import logging
 import sys
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece
 from wdspipe.inspect.preview.strips import strip_of
-from wdspipe.inspect.shown import RegionReader, file_name_of, media_of, readable, shown_text
+from wdspipe.inspect.shown import RegionReader, file_name_of, media_of
 from wdspipe.inspect.text import shortened
 from wdspipe.inspect.values import bounded_json, decode_member, one_line
 from wdspipe.inspect.verify.findings import is_error
 from wdspipe.inspect.verify.sample_checks import check_sample
 from wdspipe.media.decoding import read_header
 from wdspipe.media.video import StoredVideo
-from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation
+from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.members import EMBEDDED_IMAGES, embedded_image, kind_of, members
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample, as_sample
-from wdspipe.samples.turns import Conversation
 from wdspipe.shards.members import TIMELINE
 from wdspipe.shards.shard import RawSample
-
-logger = logging.getLogger("wdspipe")
 
 T = TypeVar("T")
 
@@ -45,26 +42,6 @@ class Limits(NamedTuple):
 WHOLE, _BRIEF = Limits(), Limits(characters=5000, field=400, media=16, members=20)
 
 
-class RegionFinder:
-    """Gives a sample's text, and its regions with their spans in that text."""
-
-    def __init__(self) -> None:
-        self._regions_of = RegionReader()
-
-    def __call__(self, sample: Sample) -> tuple[str, list[Region]]:
-        conversation: Conversation | None = readable(sample, "conversation")
-        if conversation:
-            transcript = conversation.transcript()
-            return transcript.text, transcript.regions
-        has_failed = self._regions_of.failure is not None
-        regions = self._regions_of(sample)
-        if self._regions_of.failure and not has_failed:
-            logger.warning("boxes are shown without their phrases: %s", self._regions_of.failure)
-        if regions is None and (annotation := readable(sample, "annotation")):
-            regions = Annotation(annotation.corners).regions("")
-        return shown_text(sample) or "", regions or []
-
-
 class Excerpt:
     """As much of a sample as some limits allow. `cut` names each kind of thing of which there is more.
 
@@ -73,10 +50,10 @@ class Excerpt:
         media: its images and then its videos, each after its name. `all_media` is how many it has.
     """
 
-    def __init__(self, sample: Sample, find: RegionFinder, limits: Limits) -> None:
+    def __init__(self, sample: Sample, find: RegionReader, limits: Limits) -> None:
         self.limits = limits
         self.cut: dict[str, None] = {}
-        text, self.regions = _with_phrases_listed(*find(sample))
+        text, self.regions = _with_phrases_listed(*find.with_text(sample))
         self.pieces = pieces_of(self.text(text, limits.characters), self.regions)
         media = media_of(sample)
         self.media, self.all_media = self.first(media, limits.media, "images"), len(media)
@@ -110,7 +87,7 @@ def card_boxes(regions: Sequence[Region], image: int = 0) -> list[DrawnBox]:
         DrawnBox((left, top, right, bottom), number)
         for number, region in enumerate(regions)
         for left, top, right, bottom in region.outlines().tolist()
-        if region.image == image and left <= right and top <= bottom
+        if region.image == image and -inf < left <= right < inf and -inf < top <= bottom < inf
     ]
 
 
@@ -162,11 +139,11 @@ def _described(encoded: Any) -> Any:
 
 def stored_cards(samples: Iterable[RawSample], *, whole: bool = False) -> list[Card]:
     """A card for each sample, and after it one for each of its further images. The first says what was cut."""
-    find = RegionFinder()
+    find = RegionReader()
     return [card for sample in samples for card in _cards(as_sample(sample), find, WHOLE if whole else _BRIEF)]
 
 
-def _cards(sample: Sample, find: RegionFinder, limits: Limits) -> list[Card]:
+def _cards(sample: Sample, find: RegionReader, limits: Limits) -> list[Card]:
     excerpt = Excerpt(sample, find, limits)
     first = Card(sample.key, pieces=excerpt.pieces, name=file_name_of(sample), boxes=card_boxes(excerpt.regions))
     cards, shown = [first], {BOXES, SPANS, LOGITS, None if sample.kind == "conversation" else sample.caption_member}
