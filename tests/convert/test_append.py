@@ -242,3 +242,13 @@ def test_a_takedown_is_not_undone_by_appending_the_source_again(tmp_path):
     with pytest.raises(wdspipe.UsageError, match="taken out that would come back"):
         append(captioned(tmp_path / "source", 6), tmp_path / "out")
     assert tree(tmp_path / "out") == files
+
+
+def test_a_copy_remembers_how_its_samples_were_encoded(tmp_path):
+    convert(captioned(tmp_path / "source", 4), tmp_path / "all", workers=0, quality=50)
+    chosen = select(tmp_path / "all", tmp_path / "kept.selection", keys(tmp_path / "all")[1:])
+    for source, out in (tmp_path / "all", "copy"), (chosen, "clean"), (tmp_path / "clean", "copy of clean"):
+        convert(source, tmp_path / out, workers=0)
+        with pytest.raises(wdspipe.UsageError, match="append with --quality 50 as then"):
+            append(captioned(tmp_path / "source", 6), tmp_path / out)
+    assert append(captioned(tmp_path / "source", 6), tmp_path / "copy", quality=50).samples == 2

@@ -6,7 +6,9 @@ import io
 import os
 import resource
 import shutil
+import threading
 import time
+from contextlib import suppress
 from email.utils import formatdate
 from itertools import islice, product
 
@@ -16,21 +18,32 @@ import wdspipe
 from tests.loading.kit import Numbers, keys_of, make_shards
 from tests.shards.in_place import MDS, content
 from tests.storage.server import serve
-from tests.support import picture
+from tests.support import picture, write_tar
 from wdspipe.errors import DeniedError, OutageError
+from wdspipe.loading import contents
 from wdspipe.shards.finding.locate import locate
 from wdspipe.storage import missing, retry
+from wdspipe.threads import in_background
 
 PATTERN = "/part-{000..002}.tar"
 
 
 @pytest.fixture
 def slept(monkeypatch):
-    """The policy with its real settings, on a clock that only its own waits move."""
-    waits = []
+    """The policy with its real settings, on a clock that only its own waits move.
+
+    A loader that an earlier test has left may still be reading ahead, from a server that is gone. Such a thread ends
+    when it next asks the time, which it does before it waits, counts or warns.
+    """
+    waits, strangers = [], set(threading.enumerate()) - {threading.current_thread()}
+
+    def now():
+        if threading.current_thread() in strangers:
+            raise SystemExit
+        return sum(waits)
 
     class Time:
-        monotonic = staticmethod(lambda: sum(waits))
+        monotonic = staticmethod(now)
         sleep = staticmethod(waits.append)
 
     monkeypatch.setattr(retry, "time", Time)
@@ -56,6 +69,14 @@ def test_nine_minutes_of_trouble_cost_nothing(request, slept, caplog, name, faul
     assert 540 < retry.waits().seconds < 600 and retry.waits().retries == len(slept)
     assert 6 <= caplog.text.count("to try again") <= 10
     assert max(slept) < 38 and len(set(slept)) == len(slept)
+
+
+def test_the_clock_is_not_moved_by_a_thread_of_an_earlier_test(request):
+    may_go = threading.Event()
+    earlier = in_background(lambda: may_go.wait() and retry.Patience("http://127.0.0.1/a.tar", None).wait("down"))
+    slept = request.getfixturevalue("slept")
+    may_go.set()
+    assert earlier.exception(10) and not slept and retry.waits() == (0, 0)
 
 
 def test_a_store_that_stays_down_is_an_error_after_ten_minutes(plain, slept):
@@ -262,7 +283,12 @@ def test_local_files_that_go_away_for_a_while_cost_nothing(request, tmp_path, sl
     (folder / gone).rename(tmp_path / "away")
     with pytest.raises(OutageError, match=r"in ([6-9]\d\d|\d{4}) s.*does not exist"):  # Threads share the clock.
         batches.extend(loader)
-    retry.time.sleep = lambda seconds: (tmp_path / "away").rename(folder / gone)
+
+    def come_back(seconds):
+        with suppress(FileNotFoundError):  # Several threads wait, and one may have been sooner.
+            (tmp_path / "away").rename(folder / gone)
+
+    retry.time.sleep = come_back
     assert sorted(keys_of(batches + list(loader))) == keys and not loader.stats()["skipped"]
 
 
@@ -370,6 +396,83 @@ def test_a_store_that_goes_down_during_the_look_makes_no_holes(tmp_path, slept):
         server.fault = lambda path: 404 if sum(slept) < 100 and (slept or path.endswith("009.tar")) else None
         loader = wdspipe.Loader(server.url + "/part-{000..009}.tar", Numbers(), batch_size=4)
         assert sorted(keys_of(loader)) == list(keys) and not loader.stats()["skipped"]
+
+
+def test_a_folder_that_goes_down_during_the_look_makes_no_holes(tmp_path, slept):
+    keys = [key for name in "ab" for key in make_shards(tmp_path / name, [1] * 4, indexed=False, prefix=name)]
+    with serve(tmp_path) as server:
+        server.fault = lambda path: 404 if "/b/" in path and sum(slept) < 100 and (slept or "003" in path) else None
+        loader = wdspipe.Loader(server.url + "/{a,b}/part-{000..003}.tar", Numbers(), batch_size=4)
+        assert sorted(keys_of(loader)) == keys and not loader.stats()["skipped"]
+
+
+@pytest.mark.slow
+def test_a_run_that_began_in_an_outage_knows_its_shards_when_that_is_over(tmp_path, slept, monkeypatch):
+    monkeypatch.setattr(contents, "_LOOKED_AT", 1)
+    keys = make_shards(tmp_path, [1] * 10, indexed=False)
+    with serve(tmp_path) as server:
+        loader = wdspipe.Loader(server.url + "/part-{000..009}.tar", Numbers(), batch_size=4, shuffle=False)
+        server.fault = lambda path: 404 if sum(slept) < 20 and not path.endswith("000.tar") else None
+        loader.load_state_dict(loader.state_dict())
+        server.fault = lambda path: 404 if sum(slept) < 300 and path.endswith("009.tar") else None
+        assert keys_of(loader) == list(keys) and not loader.stats()["skipped"]
+
+
+@pytest.mark.parametrize("lost", ["part-002.tar", "fetch"])
+def test_a_command_that_worked_at_the_start_is_waited_for(plain, slept, lost):
+    folder, keys = plain
+    (folder / "fetch").symlink_to(shutil.which("cat"))
+    loader = wdspipe.Loader(f"pipe:{folder}/fetch {folder}{PATTERN}", Numbers(), batch_size=10)
+    loader.load_state_dict(loader.state_dict())
+    batches = []
+    (folder / lost).rename(folder / "away")
+    with pytest.raises(OutageError):
+        batches.extend(loader)
+    (folder / "away").rename(folder / lost)
+    assert sorted(keys_of(batches + list(loader))) == keys and not loader.stats()["skipped"]
+
+
+@pytest.mark.parametrize("code", [errno.ECONNABORTED, errno.ESHUTDOWN, errno.EAGAIN, errno.ENOMEM])
+def test_any_error_of_a_mount_is_waited_for(indexed, slept, monkeypatch, code):
+    def failing(descriptor, size, offset, pread=os.pread):
+        if sum(slept) < 100:
+            raise OSError(code, os.strerror(code))
+        return pread(descriptor, size, offset)
+
+    loader = wdspipe.Loader(indexed[0], Numbers(), batch_size=10)
+    monkeypatch.setattr(os, "pread", failing)
+    assert sorted(keys_of(loader)) == indexed[1] and not loader.stats()["skipped"]
+
+
+def test_no_other_sample_stands_in_for_one_of_a_replaced_shard(indexed):
+    dataset = wdspipe.Dataset(indexed[0], on_error="next")
+    shutil.copy(indexed[0] / "part-002.tar", indexed[0] / "part-000.tar")
+    with pytest.raises(wdspipe.DataError, match="changed while"):
+        dataset[59]
+
+
+def test_an_outage_under_a_transform_is_an_outage(tmp_path, slept):
+    write_tar(shard := tmp_path / "a.tar", [("a.mp4", bytes(100_000)), ("a.txt", b"1 fine")])
+
+    def look_at_video(sample, rng):
+        shard.unlink()
+        return sample if sample["mp4"] else None
+
+    with pytest.raises(OutageError):
+        list(wdspipe.Loader(shard, Numbers(), transform=look_at_video, batch_size=1))
+
+
+def test_files_below_a_mount_that_is_down_are_not_gone(tmp_path, slept):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    pq.write_table(pa.table({"image": pa.array([{"path": "mount/00/a.jpg"}], kind)}), tmp_path / "a.parquet")
+    (tmp_path / "mount").mkdir()
+    (tmp_path / "away" / "00").mkdir(parents=True)
+    (tmp_path / "away" / "00" / "a.jpg").write_bytes(picture())
+    retry.time.sleep = lambda seconds: (tmp_path / "away").replace(tmp_path / "mount")
+    assert [sample.get("jpg") for sample in wdspipe.read(tmp_path / "a.parquet")] == [picture()]
 
 
 @pytest.fixture

@@ -170,8 +170,9 @@ class OldSamples:
         identities, likenesses = [], defaultdict(list)
         for (side, entry), hashes in zip(shards, executor.map(_identities, tasks), strict=True):
             identities.append(hashes[:, 0])
-            began = (one.settings for one in reversed(jobs) if one.start.get(side, 0) <= shard_number(entry.name))
-            if options := _options_to_match(next(began, {}), job.settings):
+            began = (one for one in reversed(jobs) if one.start.get(side, 0) <= shard_number(entry.name))
+            made_with = (encoding_of([(one.finished or {}).get("inherited", {}), one.settings]) for one in began)
+            if options := _options_to_match(next(made_with, {}), encoding_of([job.settings])):
                 likenesses[options].append(hashes[:, 1])
         self._label = out.label
         self._may_overlap = settings.dedupe or not len(retired_keys(out.read, range(job.number)))
@@ -200,9 +201,13 @@ def _jobs_before(job: Job) -> list[Job]:
     return list(filter(None, (Job.recorded(job.folder, number) for number in range(job.number))))
 
 
+def encoding_of(jobs: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """The settings that shaped a sample's bytes, of those of the jobs that it went through. "keep" changes none."""
+    return {name: settings[name] for settings in jobs for name in _ENCODING if settings.get(name, "keep") != "keep"}
+
+
 def _options_to_match(old: dict[str, Any], new: dict[str, Any]) -> str:
     """In words, what must change in the new settings for a row to give the bytes that it did under the old."""
-    old, new = ({name: value for name, value in one.items() if value != "keep"} for one in (old, new))  # As by default.
     differing = [name for name in _ENCODING if old.get(name) != new.get(name)]
     words = (f"with {flag(name)} {old[name]}" if name in old else f"without {flag(name)}" for name in differing)
     return " and ".join(option.removesuffix(" True") for option in words)

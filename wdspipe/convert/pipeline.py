@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import IO, Any, cast
 
-from wdspipe.convert.append import OldSamples, begin_append, with_split_rule
+from wdspipe.convert.append import OldSamples, begin_append, encoding_of, with_split_rule
 from wdspipe.convert.chunks import stage_chunk
 from wdspipe.convert.each_split import check_can_divide, merged, open_splits
 from wdspipe.convert.planning import ShardPlan, Target
@@ -29,7 +29,7 @@ from wdspipe.shards.writing.existing import check_apart, remove_notices
 from wdspipe.shards.writing.jobs import Job, SourceChanged
 from wdspipe.shards.writing.manifests import Listing
 from wdspipe.shards.writing.output import OutputFolder, claim
-from wdspipe.shards.writing.retired_keys import retire_keys
+from wdspipe.shards.writing.retired_keys import retire_keys, settings_behind
 from wdspipe.sources.base import Source
 from wdspipe.sources.detect import open_source
 from wdspipe.sources.layout import Layout
@@ -243,6 +243,8 @@ def _write(reading: Reading, job: Job) -> Report:
     kept = {"report": replace(report, reused=0).to_json(), "seals": reading.digests, "read_all": reading.read_all}
     if isinstance(reading.source, Stored):
         retire_keys(job, reading.source.shards)
+        if inherited := encoding_of(settings_behind(reading.source.shards)):
+            kept["inherited"] = inherited
     job.finish(listing, kept)
     return report
 

@@ -44,11 +44,10 @@ class Contents:
         is_local = all(map(urls.is_local, labels))
         unknown = [at for at, shard in enumerate(shards) if not (shard.checksum and shard.index_checksum)]
         chosen = self._first_by_chance(unknown, _LOOKED_AT_LOCALLY if is_local else _LOOKED_AT)
-        # Now, so that no shard that is there can pass for a hole later. A command is not run just for that.
-        for pattern in {shard.pattern for shard in shards if shard.pattern and not urls.is_pipe(shard.url)}:
-            pattern.find_holes(shards[0].storage)
+        self._find_holes()
         threads = _LOCAL_THREADS if is_local else _LOOKED_AT
         self._looked_at = dict(zip(chosen, map_in_threads(lambda at: shards[at].pin(), chosen, threads), strict=True))
+        self._find_holes()  # Again, since the look has waited out any outage that left them open.
         check_still_unlisted([shards[at] for at in chosen if shards[at].pinned])
         for at, shard in enumerate(shards):
             shard.pinned = shard.pinned or UNSEEN
@@ -98,6 +97,11 @@ class Contents:
                 "which an earlier wdspipe saved: load it with the shards that it had, save, and then change them"
             )
         return old
+
+    def _find_holes(self) -> None:
+        """Before workers start, so that no shard that is there now can pass for a hole later."""
+        for pattern in {shard.pattern for shard in self._shards if shard.pattern}:
+            pattern.find_holes(self._shards[0].storage)
 
     def _stamp(self, number: int) -> Stamp:
         return self._looked_at.get(number) or listed_stamp(self._shards[number])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch.utils.data
 
-from wdspipe.errors import DataError, OutageError, Skip, check_choice, check_count
+from wdspipe.errors import DataError, Skip, StorageError, check_choice, check_count
 from wdspipe.loading.locate import check_task, needed_members
 from wdspipe.loading.plans.fetching import BlockSample
 from wdspipe.loading.stages.pack import pack_rows
@@ -101,7 +101,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             try:
                 item = self._item(*self._find(later))
             except DataError as error:
-                if self._on_error == "raise" or isinstance(error, OutageError):
+                if self._on_error == "raise" or isinstance(error, StorageError):
                     raise
                 first = first or str(error)
                 continue

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from wdspipe.errors import Skip, UsageError, name_of_function, users_fault
+from wdspipe.errors import Skip, StorageError, UsageError, name_of_function, users_fault
 from wdspipe.samples.sample import Sample, as_sample
 
 Transform: TypeAlias = Callable[[Sample, "np.random.Generator"], Mapping[str, Any] | None]
@@ -23,7 +23,7 @@ def transformed(transform: Transform, sample: Sample, rng: np.random.Generator) 
     key = sample.key
     try:
         given = transform(sample, rng)
-    except Skip:
+    except (Skip, StorageError):  # The latter comes of asking for a video that is still in its shard.
         raise
     except Exception as error:
         raise users_fault(transform, key, error) from error

@@ -1,6 +1,7 @@
 """`Storage`: one way to read any location."""
 
 import copy
+import errno
 import glob
 import io
 import os
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError, UsageError, check_count
 from wdspipe.storage import urls
-from wdspipe.storage.failures import MOUNT_ERRORS, Interrupted, Unavailable, check_open_files
+from wdspipe.storage.failures import Interrupted, Unavailable, check_open_files
 from wdspipe.storage.remote import Remote
 from wdspipe.storage.spans import SPARE_SHARE, ByteSpan, ReadRange, read_spans
 from wdspipe.storage.streams import ChangedError, Pin, Version
@@ -25,6 +26,8 @@ _LOCAL_BUFFER_BYTES = 1 << 17
 _REMOTE_BUFFER_BYTES = 1 << 18
 _FRESH_SECONDS = 60
 """How long positional reads rely on a cached copy before they ask whether the file has been replaced."""
+_NO_FILE_ERRORS = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ESPIPE)
+"""The name is not that of a plain file. Any other error may be a mount's, each kind of which has its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -288,6 +291,6 @@ def _local_error(error: OSError, path: str) -> StorageError:
     check_open_files(error, path)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return NotFoundError(f"{path} does not exist")
-    if error.errno in MOUNT_ERRORS:
-        return Unavailable(f"{path}: {error.strerror}")
-    return (DeniedError if isinstance(error, PermissionError) else StorageError)(f"{path}: {error.strerror}")
+    if isinstance(error, PermissionError):
+        return DeniedError(f"{path}: {error.strerror}")
+    return (StorageError if error.errno in _NO_FILE_ERRORS else Unavailable)(f"{path}: {error.strerror}")

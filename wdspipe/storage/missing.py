@@ -84,6 +84,8 @@ def raise_unless_skippable(error: StorageError, url: str, storage: Storage, patt
 def _holes_in_store(pattern: Pattern, storage: Storage) -> frozenset[str] | None:
     """Names that stay absent for some seconds while the others answer. None if those are many."""
     remote, unlisted = storage.remote, pattern.unlisted
+    if len(pattern.names) == 1:  # It cannot be one among few, and a command may have only one output to give.
+        return frozenset()
 
     def list_folder(folder: str) -> None:
         with suppress(DeniedError, NotFoundError, RefusedError):
@@ -103,9 +105,10 @@ def _holes_in_store(pattern: Pattern, storage: Storage) -> frozenset[str] | None
         return None
     if not doubted or not holds_for_a_while(lambda: bool(absent())):
         return frozenset()
-    # The store may have gone down during the look, or have come back since: so a witness first, and then the rest.
-    witness = next(url for url in pattern.names if url not in doubted)
-    return frozenset(absent()) if remote.exists(witness) else None
+    # A folder may have gone down during the look, or have come back since: so witnesses first, and then the rest.
+    present = {urls.parent(url): url for url in pattern.names if url not in doubted}
+    witnesses = {present.get(urls.parent(url)) or min(present.values()) for url in doubted}
+    return frozenset(absent()) if all(map(remote.exists, witnesses)) else None
 
 
 def _are_few(holes: Sequence[str], names: Sequence[str]) -> bool:

@@ -9,9 +9,9 @@ import tempfile
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from wdspipe.errors import DeniedError, NotFoundError, StorageError
+from wdspipe.errors import DeniedError, NotFoundError
 from wdspipe.storage import urls
-from wdspipe.storage.failures import Interrupted, check_open_files
+from wdspipe.storage.failures import Interrupted, RefusedError, check_open_files
 from wdspipe.storage.streams import Reply
 
 _CANNOT_RUN = (126, 127)
@@ -89,7 +89,7 @@ class _Process(Reply):
             return
         cause = f"exit status {status}: {self._last_error_line()}".rstrip(": ")
         if status in _CANNOT_RUN:
-            raise StorageError(f"{urls.redact(self._url)}: {cause}")
+            raise RefusedError(f"{urls.redact(self._url)}: {cause}")
         if _ABSENT.search(cause):
             raise NotFoundError(f"{urls.redact(self._url)}: {cause}")
         if _REFUSED.search(cause):

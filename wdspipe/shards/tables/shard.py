@@ -106,10 +106,13 @@ class TableShard(Shard):
         return data if len(data) <= limits.MEMBER_BYTES.value else None
 
     def _is_gone(self, path: str) -> bool:
-        """Whether its folder holds other files, or never came with the table. A mount that is down leaves it empty."""
+        """Whether its folder holds other files. A mount that is down leaves one empty.
+
+        Until a file has been had, its folder may never have come with the table, and the nearest above it tells.
+        """
         folder = os.path.dirname(path)
-        if not self._has_had_a_file and not os.path.lexists(folder):
-            return os.path.exists(self.url)
+        while not (self._has_had_a_file or os.path.lexists(folder) or folder == os.path.dirname(self.url)):
+            folder = os.path.dirname(folder)
         with suppress(OSError), os.scandir(folder) as entries:
             return any(entries)
         return False

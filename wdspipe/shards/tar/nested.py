@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from wdspipe import limits
-from wdspipe.errors import StorageError
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
 from wdspipe.shards.tar.index import BadIndex, IndexRecord, key_hash, records_at, spans_of
 from wdspipe.shards.tar.nested_index import ensure_index, split_index
@@ -15,6 +14,7 @@ from wdspipe.shards.tar.scan import Flaw, scan_tar
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.spans import ReadRange, held
+from wdspipe.storage.streams import ChangedError
 
 _SCAN_SAMPLES = 64
 
@@ -68,8 +68,8 @@ class NestedTarShard(Shard):
             with self._read_index() as read:
                 is_near = isinstance(self._index, bytes) or urls.is_local(self._index)
                 _, records = records_at(read, positions, spare_bytes=None if is_near else 0)
-        except BadIndex as why:
-            raise StorageError(f"its index has changed since it was opened: {why}") from None
+        except BadIndex:
+            raise ChangedError.of(self.url) from None
         return dict(zip(positions, records, strict=True))
 
     def _read_index(self) -> AbstractContextManager[ReadRange]:

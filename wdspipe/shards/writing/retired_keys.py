@@ -1,11 +1,15 @@
-"""The keys that a set has had and no longer has, so that `--append` never gives one to another sample.
+"""What a copy inherits of a set's past, so that `--append` treats it as that set.
 
-A job that copies a selection leaves their hashes in OUT, with those that the selected set had retired before.
+That is the settings that made its samples, and the keys that it has had and no longer has. A job that copies a
+selection leaves their hashes in OUT, with those that the selected set had retired before.
 """
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import count
+from functools import partial
+from itertools import count, takewhile
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,17 +26,28 @@ from wdspipe.storage.access import Storage
 
 _MAGIC = b"WDSPRET\x01"
 
+Read: TypeAlias = Callable[[str], bytes | None]
+
 
 def retire_keys(job: Job, source: Sequence[Shard]) -> None:
     """Store those of a job that copies these shards, if there are any."""
-    folders = {urls.parent(shard.url): shard.storage for shard in source if shard.whole.checksum}
-    inherited = [_of_set(folder, storage) for folder, storage in folders.items()]
+    inherited = [retired_keys(read, range(len(_records(read)))) for read in _sets_of(source)]
     hashes = _joined([*inherited, *(_left_out(shard) for shard in source if isinstance(shard, SelectedShard))])
     if len(hashes):
         job.folder.write(_file_name(job.number), _MAGIC + hashes.astype("<u8").tobytes())
 
 
-def retired_keys(read: Callable[[str], bytes | None], jobs: Iterable[int]) -> NDArray[np.uint64]:
+def settings_behind(source: Sequence[Shard]) -> list[dict[str, Any]]:
+    """Those of the jobs that wrote these shards' sets, each after those that it had inherited."""
+    found: list[dict[str, Any]] = []
+    for text in (text for read in _sets_of(source) for text in _records(read)):
+        with suppress(ValueError, KeyError, TypeError):
+            record = json.loads(text)
+            found += record["finished"].get("inherited", {}), record["settings"]
+    return found
+
+
+def retired_keys(read: Read, jobs: Iterable[int]) -> NDArray[np.uint64]:
     """The sorted hashes that these jobs have left in a folder."""
     return _joined([np.frombuffer((read(_file_name(job)) or b"")[len(_MAGIC) :], "<u8") for job in jobs])
 
@@ -41,17 +56,23 @@ def _file_name(job: int) -> str:
     return f"{HIDDEN}/retired-keys-{job}"
 
 
-def _of_set(folder: str, storage: Storage) -> NDArray[np.uint64]:
+def _sets_of(source: Sequence[Shard]) -> list[Read]:
+    folders = {urls.parent(shard.url): shard.storage for shard in source if shard.whole.checksum}
+    return [partial(_read, folder, storage) for folder, storage in folders.items()]
+
+
+def _read(folder: str, storage: Storage, name: str) -> bytes | None:
     """The records of a split lie above its sides."""
-    places = [folder, urls.parent(folder)] if urls.base_name(folder) in SIDES else [folder]
+    for place in [folder, urls.parent(folder)] if urls.base_name(folder) in SIDES else [folder]:
+        with suppress(NotFoundError, DeniedError):
+            return storage.read(urls.join(place, name), optional=True)
+    return None
 
-    def read(name: str) -> bytes | None:
-        for place in places:
-            with suppress(NotFoundError, DeniedError):
-                return storage.read(urls.join(place, name), optional=True)
-        return None
 
-    return retired_keys(read, range(next(job for job in count(1) if read(record_name(job)) is None)))
+def _records(read: Read) -> list[bytes]:
+    """One for each job. A set that `Writer` began has none for the first."""
+    appended = takewhile(bool, (read(record_name(job)) or b"" for job in count(1)))
+    return [read(record_name(0)) or b"", *appended]
 
 
 def _left_out(shard: SelectedShard) -> NDArray[np.uint64]:

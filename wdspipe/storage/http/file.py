@@ -190,7 +190,7 @@ class _Reply(Reply):
             size = _length(response)
             self.is_last = size is not None or "Transfer-Encoding" in headers  # Else a drop looks like the end.
         if is_coded and not set(_coding(response).replace(",", " ").split()) <= {*response.CONTENT_DECODERS}:
-            raise StorageError(f"{urls.redact(url)} comes in a coding that cannot be undone: {_coding(response)!r}")
+            raise RefusedError(f"{urls.redact(url)} comes in a coding that cannot be undone: {_coding(response)!r}")
         tag = headers.get("ETag", "").removeprefix("W/").strip('"') or None
         modified = headers.get("Last-Modified")
         self.version = Version(None, None, modified) if is_coded else Version(size, tag, modified)
