@@ -13,6 +13,7 @@ from PIL import Image
 
 import wdspipe
 from tests.clips import clip, numbered, numbers_of
+from tests.curate.kit import run
 from wdspipe.convert import convert
 
 CLIP = clip()
@@ -283,3 +284,17 @@ def test_the_cheap_form_of_hdr_is_not_tagged_as_ordinary_light(source, tmp_path,
         decoder = container.streams[0].codec_context
         assert (decoder.color_primaries, decoder.color_trc) == kept
     assert numbers_of(video.frames()[0]) == [0, 5]
+
+
+@pytest.mark.parametrize("usual", ["jpg", "mp4"])
+def test_a_set_of_images_and_videos_is_extracted_and_packed_again_whole(tmp_path, usual):
+    Image.fromarray(numbered(1)).save(image := io.BytesIO(), "JPEG")
+    media = {"jpg": {"jpg": image.getvalue()}, "mp4": {"mp4": CLIP}, "two": {"0.mp4": CLIP, "1.mp4": CLIP}}
+    with wdspipe.Writer(tmp_path / "written") as writer:
+        for name in [usual] * 4 + list(media):
+            writer.write({**media[name], "txt": "It counts."})
+    convert(tmp_path / "written", tmp_path / "set", workers=0)
+    assert run("extract", tmp_path / "set", tmp_path / "files").status == 0
+    convert(tmp_path / "files", tmp_path / "again", workers=0)
+    before, after = ([sample | {"__url__": ""} for sample in wdspipe.read(tmp_path / n)] for n in ("set", "again"))
+    assert len(after) == 7 and after == before

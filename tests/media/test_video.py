@@ -113,6 +113,13 @@ def test_large_frames_far_apart_are_stills_that_any_reader_takes(rate, codec):
     assert (b"avc1" in played, numbers_of(StoredVideo(played).frames()[0])) == (True, list(range(8)))
 
 
+@pytest.mark.parametrize("size", [(96, 64), (720, 400)], ids=["H.264", "stills"])
+def test_grey_stays_grey_in_the_cheap_form(size):
+    greys = [np.full((*size[::-1], 3), level, np.uint8) for level in (20, 77, 128, 235)]
+    frames, _ = reopened(*encode(greys, Timeline.of(size, np.arange(4.0), 4))).frames()
+    assert not np.ptp(frames, axis=-1).any()
+
+
 @pytest.mark.parametrize("form", [form for form in FORMS if form not in ("VP8", "AVI with B-frames")])
 def test_a_clip_is_cut_without_changing_a_pixel_or_a_time(form):
     video = StoredVideo(made(form))

@@ -21,6 +21,8 @@ _IN_MP4 = ("h264", "hevc", "vp9", "av1", "mpeg4", "mjpeg")
 _BT709, _BT601 = 1, 5
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 _UNTAGGED = (0, 2, 3)
+_ROUNDED_WELL = 0x40002
+"""FFmpeg's BILINEAR with ACCURATE_RND, which PyAV 17 does not name. Without that, grey turns green at full range."""
 
 
 class _Form(NamedTuple):
@@ -39,7 +41,7 @@ _H264 = _Form("libx264", _QUICK, _BT709, _LIMITED_RANGE, "VideoHandler")
 _JPEG = _Form("mjpeg", {"qmin": "4", "qmax": "4"}, _BT601, _FULL_RANGE, STILLS)
 _STILLS_PIXELS, _STILLS_RATE = 512 * 512, 4
 """Frames that are larger and no more frequent than this are stored as JPEGs. They have little in common, so that
-takes little more room, and only a JPEG can be decoded at the smaller size that a model will want."""
+mostly takes little more room, and only a JPEG can be decoded at the smaller size that a model will want."""
 _PLAYED_FRAMES = 1200
 
 
@@ -79,7 +81,8 @@ def encode(frames: Iterable[Pixels], timeline: Timeline, source: bytes | None = 
             converter = av.video.reformatter.VideoReformatter()
             colours = {"format": "yuv420p", "dst_colorspace": form.matrix, "dst_color_range": form.levels, "threads": 1}
             for pixels, stamp in zip(frames, stamps, strict=False):
-                frame = converter.reformat(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels)), **colours)
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
+                frame = converter.reformat(frame, interpolation=_ROUNDED_WELL, **colours)
                 frame.pts, frame.time_base = stamp, encoder.time_base
                 write(frame)
             write(None)

@@ -19,7 +19,7 @@ from wdspipe.shards.class_folders import is_image_name, walk_files
 from wdspipe.shards.finding.locator import TAR_NAME
 from wdspipe.shards.listings import is_our_folder
 from wdspipe.shards.manifest import HIDDEN
-from wdspipe.shards.members import IMAGE_SUFFIXES
+from wdspipe.shards.members import IMAGE_SUFFIXES, is_video_name, video_described_by
 from wdspipe.shards.selections.file import is_selection
 from wdspipe.shards.shard import RawSample, Shard
 from wdspipe.shards.tar.grouping import split_name
@@ -294,16 +294,21 @@ class Extracted(Layout):
                 if found := split_name(prefix + name):
                     key, suffix = found
                     samples.setdefault(key, {}).setdefault(suffix, prefix + name)
-        counts = Counter(kind for names in samples.values() for kind in kinds_of(tuple(names)))
+        counts = Counter(kind for names in samples.values() for kind in self._kinds(names))
         usual = usual_members(counts, len(samples))
         known, required = usual | OPTIONAL | {IMAGE, "txt", "cls"}, usual - OPTIONAL
         kept = (
-            (key, {suffix: name for suffix, name in names.items() if kinds_of((suffix,)) <= known})
+            (key, {suffix: name for suffix, name in names.items() if self._kinds([suffix]) <= known})
             for key, names in samples.items()
         )
         return {key: names for key, names in kept if names and self._is_sample(names, required)}
 
+    @staticmethod
+    def _kinds(names: Iterable[str]) -> frozenset[str]:
+        """A set may mix images and videos, so a video with its timeline counts as an image does."""
+        return kinds_of(tuple(IMAGE if is_video_name(name) or video_described_by(name) else name for name in names))
+
     def _is_sample(self, names: dict[str, str], required: frozenset[str]) -> bool:
         with suppress(BadSample):
-            return required <= kinds_of(tuple(names)) or stands_alone(self._read(names))
+            return required <= self._kinds(names) or stands_alone(self._read(names))
         return False
