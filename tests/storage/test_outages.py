@@ -356,6 +356,27 @@ def test_a_name_that_is_missing_for_seconds_is_no_hole_nor_is_one_that_a_state_k
         assert sorted(keys_of(batches + list(new))) == plain[1] and not new.stats()["skipped"]
 
 
+@pytest.mark.parametrize("last", [4, 5], ids=["same", "extended"])
+@pytest.mark.parametrize("scheme", ["", "pipe:cat "])
+def test_a_state_tells_holes_from_shards_that_were_there_unopened(tmp_path, slept, monkeypatch, scheme, last):
+    monkeypatch.setattr(contents, "_LOOKED_AT_LOCALLY", 0)
+    keys = make_shards(tmp_path, [8] * 6, indexed=False)
+    (tmp_path / "part-001.tar").unlink()
+
+    def make(last):
+        shards = f"{scheme}{tmp_path}/part-{{000..{last:03d}}}.tar"
+        return wdspipe.Loader(shards, Numbers(), batch_size=4, block_samples=4, shuffle=False)
+
+    batches = list(islice(old := make(4), 1))
+    (tmp_path / "part-004.tar").rename(tmp_path / "away")
+    (new := make(last)).load_state_dict(old.state_dict(), allow_changes=last != 4)
+    with pytest.raises(OutageError, match=r"part-004\.tar"):
+        batches.extend(new)
+    (tmp_path / "away").rename(tmp_path / "part-004.tar")
+    assert sorted(keys_of(batches + list(new))) == [*keys][:8] + [*keys][16:40]  # New ones join the next pass.
+    assert new.stats()["skipped"] == {"missing shard": 1}
+
+
 @pytest.mark.slow
 def test_a_reply_that_trickles_has_stalled(plain):
     storage = wdspipe.Storage(timeout=0.2, retries=1)

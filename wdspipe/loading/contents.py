@@ -78,14 +78,24 @@ class Contents:
     def marks_of(self, numbers: Iterable[int]) -> list[str]:
         return [mark for stamp in map(self._stamp, numbers) if (mark := stamp.checksum or stamp.head)]
 
+    def holes(self) -> list[int] | None:
+        """The numbers of the names that had no file when the run began. None before the look."""
+        return [at for at, shard in enumerate(self._shards) if _is_hole(shard)] if self.digests else None
+
+    def wait_for_known(self, about: Mapping[str, Any], places: Iterable[tuple[int, int]]) -> None:
+        """What was no hole for a state is none now. `places` has shards' numbers in the state, and here."""
+        if about.get("holes") is not None:
+            holes = set(about["holes"])
+            for number, at in places:
+                if number not in holes:
+                    self._shards[at].pattern = None
+
     def take_over(self, about: Mapping[str, Any]) -> Catalog:
         """The catalog that a state has of this source. Raises `StateError` now, if its pass could not be finished."""
         old = Catalog.from_json(about["catalog"])
         kept = [(number, at) for number, at in enumerate(old.find_in(self.catalog)) if at is not None]
+        self.wait_for_known(about, kept)
         if old.facts is not None:
-            for number, at in kept:
-                if old.facts[number].any():
-                    self._shards[at].pattern = None  # It was there, so it is no hole.
             return old
         # An older state has one digest of all the checksums, which vouches only for all the shards together.
         then, checksums = about["data"]["shard contents"], [self._shards[at].checksum or "" for _, at in kept]
@@ -119,8 +129,11 @@ class Contents:
         texts = []
         for number in numbers:
             shard, values = self._shards[number], [getattr(self._stamp(number), fact) for fact in facts]
-            is_hole = shard.pattern and shard.url in (shard.pattern.holes or ())
-            if None in values and not is_hole:
+            if None in values and not _is_hole(shard):
                 return None
             texts.append(str(values))
         return digest_of_names(texts) if texts else None
+
+
+def _is_hole(shard: Shard) -> bool:
+    return shard.pattern is not None and shard.url in (shard.pattern.holes or ())

@@ -87,6 +87,8 @@ def find_changes(config: LoaderConfig, saved: Saved, *, allowed: bool) -> Change
         if was is not None and (plans := saved.state.sources[was].plans):
             data, use = _data_differences(olds[was], new), _use_differences(olds[was], new)
             change.has_other_samples = any(name not in _SAME_PLACES for name in data)
+            if not change.has_other_samples:
+                source.contents.wait_for_known(olds[was], enumerate(range(len(source.shards))))
             change.has_other_rows = bool(data or use)
             change.has_other_blocks = config.block_samples != saved.block_samples
             has_lost_index = olds[was]["data"]["samples"] is not None and source.catalog.counts is None

@@ -61,6 +61,7 @@ def describe_sources(config: LoaderConfig, *, looks: bool = True) -> list[About]
             "share": config.weights.describe(place),
             "shares_rows": config.shares_rows[place],
             "marks": source.contents.marks_of([0, len(source.shards) - 1]),
+            "holes": source.contents.holes(),
             "data": source.identity | source.contents.digests,
             "use": _without_rendering(use),
             "code": source.code,  # Apart from its use: it may hold a rank's own paths, and ranks compare that.
