@@ -298,3 +298,11 @@ def test_a_set_of_images_and_videos_is_extracted_and_packed_again_whole(tmp_path
     convert(tmp_path / "files", tmp_path / "again", workers=0)
     before, after = ([sample | {"__url__": ""} for sample in wdspipe.read(tmp_path / n)] for n in ("set", "again"))
     assert len(after) == 7 and after == before
+
+
+def test_a_clip_of_a_stream_without_true_keyframes_is_encoded_anew(source, tmp_path):
+    (source / "a.mp4").write_bytes(clip(options={"x264-params": "intra-refresh=1:keyint=10:bframes=0"}))
+    (source / "metadata.csv").write_text("video,caption,start,end\na.mp4,It counts.,2.1,2.5\n")
+    convert(source, tmp_path / "out", workers=0)
+    frames, times = next(iter(wdspipe.read(tmp_path / "out"))).videos[0].frames()
+    assert (numbers_of(frames), times.tolist()) == ([21, 22, 23, 24], [2.1, 2.2, 2.3, 2.4])

@@ -38,6 +38,7 @@ def with_wrong_count():
 FORMS = {
     "B-frames": (clip, EVEN, 0),
     "open groups": (lambda: clip(options=OPEN_GOP), EVEN, 0),
+    "gradual refresh": (lambda: clip(options={"x264-params": "intra-refresh=1:keyint=10:bframes=0"}), EVEN, 0),
     "HEVC": (lambda: clip(codec="libx265", options=HEVC), EVEN, 0),
     "VP9": (lambda: clip(form="webm", codec="libvpx-vp9", options={"g": "12", "cpu-used": "8"}), EVEN, 0),
     "VP8": (lambda: clip(form="webm", codec="libvpx", options={"g": "12"}), EVEN, 0),
@@ -120,7 +121,9 @@ def test_grey_stays_grey_in_the_cheap_form(size):
     assert not np.ptp(frames, axis=-1).any()
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form not in ("VP8", "AVI with B-frames")])
+@pytest.mark.parametrize(
+    "form", [form for form in FORMS if form not in ("VP8", "AVI with B-frames", "gradual refresh")]
+)
 def test_a_clip_is_cut_without_changing_a_pixel_or_a_time(form):
     video = StoredVideo(made(form))
     every, times = video.frames()

@@ -99,15 +99,18 @@ def probe(data: bytes) -> Timeline:
 
 def decode(data: bytes, timeline: Timeline, times: Times, size: Size) -> Iterator[Pixels]:
     """The frames at these times of the timeline, which rise strictly: upright RGB, stretched to `size`."""
-    with opened(data) as stream:
-        wanted = _Wanted(times + timeline.origin, timeline, float(stream.time_base))
-        to_pixels, given = _from_still if holds_stills(stream) else _Scaler().upright, 0
-        for stamp, frame in _candidates(stream, wanted):
-            if wanted.place_of(stamp) == given:
-                yield to_pixels(frame, size)
-                if (given := given + 1) == len(times):
-                    return
-        raise BadSample(UNREADABLE, f"its frame at {times[given]:.3f} s cannot be decoded")
+    given = 0
+    # The keyframes of a live stream may only begin a gradual refresh. Its frames then need all that went before.
+    for jumps in True, False:
+        with opened(data) as stream:
+            wanted = _Wanted(times + timeline.origin, timeline, float(stream.time_base))
+            to_pixels = _from_still if holds_stills(stream) else _Scaler().upright
+            for stamp, frame in _candidates(stream, wanted, jumps):
+                if wanted.place_of(stamp) == given:
+                    yield to_pixels(frame, size)
+                    if (given := given + 1) == len(times):
+                        return
+    raise BadSample(UNREADABLE, f"its frame at {times[given]:.3f} s cannot be decoded")
 
 
 def packets(stream: Any) -> Iterator[Any]:
@@ -155,15 +158,15 @@ class _Wanted:
         return self._stamps[place] < stamp - self._leeway
 
 
-def _candidates(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
+def _candidates(stream: Any, wanted: _Wanted, jumps: bool) -> Iterator[tuple[int, Any]]:
     """The wanted frames and some others, with their timestamps, in the order in which they are shown."""
     if holds_stills(stream):
         return ((packet.pts, packet) for packet in packets(stream))
-    return _in_order(stream) if lacks_times(stream) else _around(stream, wanted)
+    return _in_order(stream) if lacks_times(stream) else _around(stream, wanted, jumps)
 
 
-def _around(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
-    """Decodes only what the wanted frames depend on."""
+def _around(stream: Any, wanted: _Wanted, jumps: bool) -> Iterator[tuple[int, Any]]:
+    """Decodes only what the wanted frames depend on, which with `jumps` is nothing before their keyframes."""
     decoder = stream.codec_context
     decoder.open(strict=False)  # Some decoders would keep the first `skip_frame` for good.
     unsent = dict.fromkeys(range(len(wanted)))
@@ -171,7 +174,7 @@ def _around(stream: Any, wanted: _Wanted) -> Iterator[tuple[int, Any]]:
     start, has_gap = -np.inf, False
     for packet in packets(stream):
         # A frame that is shown before a keyframe may be stored after it, and then needs the keyframe before.
-        if packet.is_keyframe and not wanted.is_before(next(iter(unsent)), packet.pts):
+        if jumps and packet.is_keyframe and not wanted.is_before(next(iter(unsent)), packet.pts):
             has_gap |= bool(held)
             held.clear()
         held.append(packet)

@@ -108,7 +108,7 @@ def _light_of(data: bytes) -> list[int]:
 
 
 def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:
-    """An MP4 of the packets that a clip's frames need, unchanged, and its timeline. None if MP4 cannot hold them.
+    """An MP4 of the packets that a clip's frames need, unchanged, and its timeline. None if that cannot be.
 
     The frames between its first keyframe and the clip's start get times below 0, which players do not show.
     """
@@ -118,6 +118,9 @@ def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:
             return None
         first, last = ((clip.times[[0, -1]] + clip.origin) / float(source.time_base)).tolist()
         needed = _needed(source, first, last, ROUNDING / float(source.time_base))
+        keyframe = av.Packet(bytes(needed[0]))  # A copy, which no edit list hides.
+        if not (source.codec_context.decode(keyframe) or source.codec_context.decode(None)):
+            return None  # It only begins a gradual refresh.
         shift = min((packet.pts for packet in needed), key=lambda stamp: abs(stamp - first))
         # Not every container states when each packet is decoded. Any rising times that are early enough will do.
         rising = sorted(packet.pts for packet in needed)
