@@ -132,6 +132,8 @@ def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:
                 stream.metadata["handler_name"] = (_JPEG if holds_stills(source) else _H264).track
                 for stamp, packet in zip(rising, needed, strict=True):
                     packet.pts, packet.dts, packet.stream = packet.pts - shift, stamp - lead - shift, stream
+                    # If the last frame lasted no time, the edit list would end before it.
+                    packet.duration = packet.duration or math.ceil(1 / clip.rate / source.time_base)
                     container.mux(packet)
         except (av.FFmpegError, ValueError):
             return None
