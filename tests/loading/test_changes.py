@@ -45,8 +45,10 @@ def pass_as_draw(monkeypatch):
     """Items tell their pass, in the place of their random draw."""
     make_piece = TaskSteps._piece
 
-    def telling(self, pass_number, item, *more):
-        return make_piece(self, pass_number, (item[0], pass_number, *item[2:]), *more)
+    def telling(self, stored, pass_number):
+        piece = make_piece(self, stored, pass_number)
+        piece.item = (piece.item[0], pass_number, *piece.item[2:])
+        return piece
 
     monkeypatch.setattr(TaskSteps, "_piece", telling)
 

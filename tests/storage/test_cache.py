@@ -141,6 +141,9 @@ def test_an_error_page_is_not_kept_and_a_copy_serves_through_an_outage(plain, tm
         assert count(server.url + PATTERN, storage) == 180
         server.fault = lambda path: 503
         assert count(server.url + PATTERN, storage) == 180
+        assert (
+            sorted(keys_of(wdspipe.Loader(server.url + PATTERN, Numbers(), batch_size=8, storage=storage))) == plain[1]
+        )
 
 
 @pytest.mark.parametrize("fill", ["read", "load"])

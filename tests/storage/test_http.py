@@ -131,6 +131,8 @@ def test_a_new_version_is_joined_only_if_it_begins_with_what_was_read(plain, eta
     faults = iter([None, "drop", "swap"])
 
     def fault(path):
+        if server.requests[-1][1] == "bytes=0-255":  # The search for holes.
+            return None
         if (now := next(faults, None)) == "swap":
             shard.write_bytes(shard.read_bytes().replace(b"fine", b"fine" if is_same else b"FINE"))
             os.utime(shard, (1, 1))

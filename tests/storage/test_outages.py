@@ -19,6 +19,7 @@ from tests.loading.kit import Numbers, keys_of, make_shards
 from tests.shards.in_place import MDS, content
 from tests.storage.server import serve
 from tests.support import picture, write_tar
+from wdspipe.convert import convert
 from wdspipe.errors import DeniedError, OutageError
 from wdspipe.loading import contents
 from wdspipe.shards.finding.locate import locate
@@ -409,6 +410,22 @@ def test_a_shard_of_a_large_pattern_that_is_away_for_minutes_is_no_hole(tmp_path
         loader.load_state_dict(loader.state_dict())
         server.fault = lambda path: 404 if sum(slept) < 300 and path.endswith("297.tar") else None
         assert keys_of(loader) == list(keys) and not loader.stats()["skipped"] and sum(slept) >= 300
+
+
+@pytest.mark.parametrize("reader", ["read", "convert"])
+def test_a_reading_in_order_waits_for_a_shard_that_goes_away_midway(tmp_path, slept, reader):
+    keys = make_shards(tmp_path / "set", [1] * 6, indexed=False)
+    with serve(tmp_path) as server:
+        shards = server.url + "/set/part-{000..005}.tar"
+
+        def fault(path):
+            is_midway = any(asked.endswith("003.tar") and not span for asked, span in server.requests)
+            return 404 if is_midway and path.endswith("005.tar") and sum(slept) < 100 else None
+
+        server.fault = fault
+        if reader == "convert":
+            convert(shards, shards := tmp_path / "out", workers=0)
+        assert keys_read(shards) == list(keys) and sum(slept) >= 100
 
 
 def test_a_store_that_goes_down_during_the_look_makes_no_holes(tmp_path, slept):

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from wdspipe.errors import StateError
 from wdspipe.loading.catalog import Catalog, digest_of_names
 from wdspipe.shards.finding.lost_manifests import check_still_unlisted
+from wdspipe.shards.reading import find_holes
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.stamps import UNSEEN, Stamp, listed_stamp
 from wdspipe.storage import urls
@@ -44,10 +45,10 @@ class Contents:
         is_local = all(map(urls.is_local, labels))
         unknown = [at for at, shard in enumerate(shards) if not (shard.checksum and shard.index_checksum)]
         chosen = self._first_by_chance(unknown, _LOOKED_AT_LOCALLY if is_local else _LOOKED_AT)
-        self._find_holes()
+        find_holes(shards)
         threads = _LOCAL_THREADS if is_local else _LOOKED_AT
         self._looked_at = dict(zip(chosen, map_in_threads(lambda at: shards[at].pin(), chosen, threads), strict=True))
-        self._find_holes()  # Again, since the look has waited out any outage that left them open.
+        find_holes(shards)  # Again, since the look has waited out any outage that left them open.
         check_still_unlisted([shards[at] for at in chosen if shards[at].pinned])
         for at, shard in enumerate(shards):
             shard.pinned = shard.pinned or UNSEEN
@@ -107,11 +108,6 @@ class Contents:
                 "which an earlier wdspipe saved: load it with the shards that it had, save, and then change them"
             )
         return old
-
-    def _find_holes(self) -> None:
-        """Before workers start, so that no shard that is there now can pass for a hole later."""
-        for pattern in {shard.pattern for shard in self._shards if shard.pattern}:
-            pattern.find_holes(self._shards[0].storage)
 
     def _stamp(self, number: int) -> Stamp:
         return self._looked_at.get(number) or listed_stamp(self._shards[number])

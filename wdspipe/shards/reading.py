@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from typing import Literal, TypeAlias
 
 from wdspipe.errors import DataError, StorageError
 from wdspipe.shards.finding.locator import is_shard_name
 from wdspipe.shards.shard import READ_FAILED, Damage, Members, RawSample, Shard
 from wdspipe.storage import urls
+from wdspipe.storage.access import Storage
+from wdspipe.storage.failures import Interrupted
 
 OnError: TypeAlias = Literal["skip", "raise"]
 
@@ -16,6 +19,24 @@ logger = logging.getLogger("wdspipe")
 
 def warn(damage: Damage) -> None:
     logger.warning("%s", damage)
+
+
+def find_holes(shards: Sequence[Shard]) -> None:
+    """Settle them now, so that no shard that is there can pass for one later."""
+    for pattern, storage in {shard.pattern: shard.storage for shard in shards if shard.pattern}.items():
+        if pattern.holes is None and not _is_left_to_cache(pattern.names[0], storage):
+            pattern.find_holes(storage)
+
+
+def _is_left_to_cache(url: str, storage: Storage) -> bool:
+    """Whether its store is down, and need not be waited for as long as there are copies."""
+    try:
+        if storage.cache_dir is not None:
+            with suppress(StorageError):
+                storage.remote.version(url, once=True)
+    except Interrupted:
+        return True
+    return False
 
 
 def walk(
@@ -64,6 +85,8 @@ class ResumablePass:
 
     def rest(self) -> Generator[tuple[int, RawSample], None, None]:
         for shard in self._shards[self._number :]:
+            if self._number == 1:  # Not sooner, so that a glance at a set stays cheap.
+                find_holes(self._shards)
             for position, entry in shard.scan(self._reached.__le__ if self._reached else None, self._members):
                 if isinstance(entry, Damage):
                     self._reached = position + entry.samples

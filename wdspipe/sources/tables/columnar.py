@@ -12,6 +12,7 @@ from wdspipe.samples.unloaded import refuse_media
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.finding.locator import PARQUET_NAME
 from wdspipe.shards.members import IMAGE_SUFFIXES
+from wdspipe.shards.reading import find_holes
 from wdspipe.shards.selections.shard import SelectedShard
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.tables import roles
@@ -177,7 +178,7 @@ class Mds(Parquet):
 
 def open_stored(location: str, options: Options) -> Shards | Parquet:
     """Shards in whichever format they prove to have."""
-    shards = locate(location, options.storage)
+    find_holes(shards := locate(location, options.storage))
     layout = Shards if not _are_tables(shards) else Mds if MDS_NAME.search(shards[0].name) else Parquet
     source: Shards | Parquet = layout(location, options)
     source.shards = shards
