@@ -15,6 +15,7 @@ import wdspipe
 from tests.clips import clip, numbered, numbers_of
 from tests.curate.kit import run
 from wdspipe.convert import convert
+from wdspipe.media import video_reading, video_writing
 
 CLIP = clip()
 TURNS = [{"role": "user", "content": "<video>\nWhat happens?"}, {"role": "assistant", "content": "It counts."}]
@@ -306,3 +307,31 @@ def test_a_clip_of_a_stream_without_true_keyframes_is_encoded_anew(source, tmp_p
     convert(source, tmp_path / "out", workers=0)
     frames, times = next(iter(wdspipe.read(tmp_path / "out"))).videos[0].frames()
     assert (numbers_of(frames), times.tolist()) == ([21, 22, 23, 24], [2.1, 2.2, 2.3, 2.4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"video_fps": 2}])
+@pytest.mark.parametrize("form", ["mp4", "matroska"])
+@pytest.mark.parametrize("gop", ["keyint=9", "keyint=9:open-gop=1", "keyint=999"])
+def test_the_clips_of_a_long_video_cost_one_walk_and_their_own_packets(source, monkeypatch, gop, form, options):
+    (source / "a.mp4").write_bytes(
+        clip(240, 2, form=form, options={"x264-params": f"{gop}:bframes=3:b-adapt=0:scenecut=0"})
+    )
+    (source / "b.mp4").write_bytes(CLIP)
+    starts, walked, packets = range(1, 118, 3), [], video_reading.packets
+    for module in video_reading, video_writing:
+        monkeypatch.setattr(module, "packets", lambda *given: (walked.append(1) or one for one in packets(*given)))
+    rows = [[{"video": "a.mp4", "start": at, "end": at + 2}, {"video": "b.mp4", "end": 0.1}] for at in starts]
+    samples, _ = rows_of(source, *(row | {"caption": "It counts."} for pair in rows for row in pair), **options)
+    assert len(walked) < 300 + 40 * len(starts) or gop == "keyint=999"
+    for at, sample in zip(starts, samples[::2], strict=True):
+        frames, times = sample.videos[0].frames()
+        assert numbers_of(frames) == (2 * times).tolist() == list(range(2 * at, 2 * at + 4))
+
+
+@pytest.mark.slow
+def test_the_cheap_form_has_the_same_bytes_every_time(source):
+    (source / "a.mp4").write_bytes(clip(120, size=(150, 86)))
+    rows = [{"video": "a.mp4", "caption": "It counts.", "start": at / 10, "end": at / 10 + 4} for at in range(80)]
+    first, second = (rows_of(source, *rows, video_fps=2)[0] for _ in range(2))
+    assert first == second

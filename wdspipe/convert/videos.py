@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from wdspipe.convert.images import File, scale_for
@@ -19,7 +21,7 @@ from wdspipe.media.image import StoredImage
 from wdspipe.media.timeline import Timeline, Times, check_frames, check_size
 from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_containers import container_of
-from wdspipe.media.video_reading import decode
+from wdspipe.media.video_reading import decode, probe
 from wdspipe.media.video_writing import cut, encode, even_size
 from wdspipe.samples.dialects.videos import Footage, bounds_in, footage_of
 from wdspipe.samples.storing import image_member
@@ -28,10 +30,13 @@ from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import TIMELINE, VIDEO_SUFFIXES, is_video_name
 from wdspipe.sources.base import Record
 
+T = TypeVar("T")
+
 Given: TypeAlias = bytes | str | Path
 _Frames: TypeAlias = Callable[[Times, Size], Iterator[Pixels]]
 
 _VIDEO_BYTES = 4 << 20
+_REMEMBERED_FILES = 64
 
 
 @dataclass(frozen=True)
@@ -137,28 +142,28 @@ class VideoPreparer:
         self, video: StoredVideo, name: str, file: File | None = None, start: float = 0, end: float = math.inf
     ) -> PreparedVideo:
         data, whole = video.data, video.timeline
-        clip = whole.between(start, end)
+        clip, hashes = whole.between(start, end), _digest_of_file(data) if self._settings.needs_hashes else ""
         scale, fps = scale_for(whole.size, self._settings), self._settings.video_fps
 
         def frames(times: Times, size: Size) -> Iterator[Pixels]:
             return decode(data, whole, times, size)
 
         if fps or scale < 1:
-            return self._made([data], *self._encoded(frames, clip, data), "samples with a video in the cheap form")
+            return _made(hashes, *self._encoded(frames, clip, data), "samples with a video in the cheap form")
         if self._settings.decode_all:
             for _ in frames(clip.times, (16, 16)):
                 pass
         if len(clip) == len(whole):
             checksum = xxh3_64_intdigest(data)
-            return PreparedVideo(file, _suffix_of(data, name), data, whole, checksum, self._digest([data]), None)
+            return PreparedVideo(file, _suffix_of(data, name), data, whole, checksum, hashes, None)
         if packets := cut(data, clip):
-            return self._made([data], *packets, "samples with a clip cut from its video")
-        return self._made([data], *self._encoded(frames, clip, data), "samples with a clip that had to be encoded anew")
+            return _made(hashes, *packets, "samples with a clip cut from its video")
+        return _made(hashes, *self._encoded(frames, clip, data), "samples with a clip that had to be encoded anew")
 
     def _of_file(self, footage: Footage) -> PreparedVideo:
         (given,) = footage.files
         if self._source is None or self._source[0] != given:
-            self._source = given, StoredVideo(self._read(given))
+            self._source = given, StoredVideo(data := self._read(given), _timeline_of(data))
         file, video = self._file_of(given), self._source[1]
         return self._of_video(video, file.path if file else "", file, footage.start, footage.end)
 
@@ -176,7 +181,8 @@ class VideoPreparer:
                 yield StoredImage(self._read(footage.files[number])).render([View(size, size)])[0]
 
         made = self._encoded(frames, whole.between(footage.start, footage.end))
-        return self._made(map(self._read, footage.files), *made, "samples whose frames were made a video")
+        hashes = _digest(map(self._read, footage.files)) if self._settings.needs_hashes else ""
+        return _made(hashes, *made, "samples whose frames were made a video")
 
     def _encoded(self, frames: _Frames, clip: Timeline, source: bytes | None = None) -> tuple[bytes, Timeline]:
         fps, size = self._settings.video_fps, even_size(clip.size, scale_for(clip.size, self._settings))
@@ -184,16 +190,25 @@ class VideoPreparer:
         kept = Timeline.of(size, times, clip.end, stated_rate=fps or 0) if len(times) < len(clip) else clip
         return encode(frames(times, size), replace(kept, size=size, duration=clip.duration), source)
 
-    def _made(self, sources: Iterable[bytes], data: bytes, timeline: Timeline, change: str) -> PreparedVideo:
-        return PreparedVideo(None, "mp4", data, timeline, xxh3_64_intdigest(data), self._digest(sources), change)
 
-    def _digest(self, sources: Iterable[bytes]) -> str:
-        if not self._settings.needs_hashes:
-            return ""
-        digest = hashlib.md5(usedforsecurity=False)
-        for data in sources:
-            digest.update(data)
-        return digest.hexdigest()
+def _made(hashes: str, data: bytes, timeline: Timeline, change: str) -> PreparedVideo:
+    return PreparedVideo(None, "mp4", data, timeline, xxh3_64_intdigest(data), hashes, change)
+
+
+def _digest(sources: Iterable[bytes]) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    for data in sources:
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def _once_for_a_file(function: Callable[[bytes], T]) -> Callable[[bytes], T]:
+    """A long video's rows span many chunks, and need not be neighbours."""
+    return cached(LRUCache(_REMEMBERED_FILES), key=xxh3_128_digest, lock=threading.Lock())(function)
+
+
+_timeline_of = _once_for_a_file(probe)
+_digest_of_file = _once_for_a_file(lambda data: _digest([data]))
 
 
 def _suffix_of(data: bytes, name: str) -> str:

@@ -9,7 +9,7 @@ import struct
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ STILLS = "wdspipe stills"
 # Containers that hold their own frames. A playlist, whatever its name, would have the decoder open other files.
 _ONLY_THIS_FILE = {"format_whitelist": "mov,matroska,avi,mpegts,flv", "protocol_whitelist": "none"}
 _COUNTED_EVERY = 1 << 10
+_LEAD_SECONDS = 5
+"""A seek goes by the times of decoding, which may be earlier than those of showing."""
 
 
 def pyav() -> Any:
@@ -113,14 +115,25 @@ def decode(data: bytes, timeline: Timeline, times: Times, size: Size) -> Iterato
     raise BadSample(UNREADABLE, f"its frame at {times[given]:.3f} s cannot be decoded")
 
 
-def packets(stream: Any) -> Iterator[Any]:
-    """The stream's packets from its first keyframe on, in the order of decoding, each with a `pts`."""
-    has_begun = False
-    for number, packet in enumerate(stream.container.demux(stream), 1):
+def packets(stream: Any, start: float = -np.inf) -> Iterator[Any]:
+    """The stream's packets from its first keyframe on, in the order of decoding, each with a `pts`.
+
+    With the timestamp `start`, a container that lists its keyframes is entered shortly before that. If the list leads
+    past it, there are no packets.
+    """
+    has_begun, container = False, stream.container
+    lead = _LEAD_SECONDS / float(stream.time_base)
+    seeks = start > (stream.start_time or 0) + 2 * lead and container.format.name.startswith(("mov", "matroska"))
+    if seeks:
+        with suppress(pyav().FFmpegError):
+            container.seek(int(start - lead), stream=stream)
+    for number, packet in enumerate(container.demux(stream), 1):
         if number % _COUNTED_EVERY == 0 or not packet.size:
             check_frames(number - 1)
         if packet.is_corrupt:
             raise BadSample(UNREADABLE, "it is cut or damaged")
+        if seeks and packet.is_keyframe and not has_begun and (packet.pts or 0) > start:
+            return
         has_begun |= packet.is_keyframe
         if packet.size and has_begun:
             if packet.pts is None:
@@ -146,6 +159,7 @@ class _Wanted:
     def __init__(self, seconds: Times, timeline: Timeline, unit: float) -> None:
         self._leeway = min(ROUNDING, np.diff(timeline.times).min(initial=1) / 2) / unit
         self._stamps: list[float] = (seconds / unit).tolist()
+        self.first = self._stamps[0]
 
     def __len__(self) -> int:
         return len(self._stamps)
@@ -161,7 +175,7 @@ class _Wanted:
 def _candidates(stream: Any, wanted: _Wanted, jumps: bool) -> Iterator[tuple[int, Any]]:
     """The wanted frames and some others, with their timestamps, in the order in which they are shown."""
     if holds_stills(stream):
-        return ((packet.pts, packet) for packet in packets(stream))
+        return ((packet.pts, packet) for packet in packets(stream, wanted.first if jumps else -np.inf))
     return _in_order(stream) if lacks_times(stream) else _around(stream, wanted, jumps)
 
 
@@ -172,7 +186,7 @@ def _around(stream: Any, wanted: _Wanted, jumps: bool) -> Iterator[tuple[int, An
     unsent = dict.fromkeys(range(len(wanted)))
     held: list[Any] = []  # The packets that the next wanted frame may depend on.
     start, has_gap = -np.inf, False
-    for packet in packets(stream):
+    for packet in packets(stream, wanted.first if jumps else -np.inf):
         # A frame that is shown before a keyframe may be stored after it, and then needs the keyframe before.
         if jumps and packet.is_keyframe and not wanted.is_before(next(iter(unsent)), packet.pts):
             has_gap |= bool(held)

@@ -37,7 +37,9 @@ class _Form(NamedTuple):
 
 # Any frame is at most three others away from a keyframe, and the dearest steps of decoding are left out.
 _QUICK = {"crf": "20", "preset": "veryfast", "tune": "fastdecode", "g": "4", "bf": "0", "sc_threshold": "0"}
-_H264 = _Form("libx264", _QUICK, _BT709, _LIMITED_RANGE, "VideoHandler")
+_REPEATABLE = {"x264-params": "cpu-independent=1"}
+"""With AVX-512, x264 otherwise gives other bytes for the same frames now and then."""
+_H264 = _Form("libx264", _QUICK | _REPEATABLE, _BT709, _LIMITED_RANGE, "VideoHandler")
 _JPEG = _Form("mjpeg", {"qmin": "4", "qmax": "4"}, _BT601, _FULL_RANGE, STILLS)
 _STILLS_PIXELS, _STILLS_RATE = 512 * 512, 4
 """Frames that are larger and no more frequent than this are stored as JPEGs. They have little in common, so that
@@ -118,6 +120,8 @@ def cut(data: bytes, clip: Timeline) -> tuple[bytes, Timeline] | None:
             return None
         first, last = ((clip.times[[0, -1]] + clip.origin) / float(source.time_base)).tolist()
         needed = _needed(source, first, last, ROUNDING / float(source.time_base))
+        if not needed:
+            return None
         keyframe = av.Packet(bytes(needed[0]))  # A copy, which no edit list hides.
         if not (source.codec_context.decode(keyframe) or source.codec_context.decode(None)):
             return None  # It only begins a gradual refresh.
@@ -145,7 +149,7 @@ def _needed(source: Any, first: float, last: float, leeway: float) -> list[Any]:
     """From the last keyframe that is shown by `first`, to the last packet that is shown by `last`."""
     held: list[Any] = []
     count = 0
-    for packet in packets(source):
+    for packet in packets(source, first):
         if packet.is_keyframe and packet.pts <= first + leeway:
             held.clear()
         held.append(packet)
