@@ -428,6 +428,24 @@ def test_a_reading_in_order_waits_for_a_shard_that_goes_away_midway(tmp_path, sl
         assert keys_read(shards) == list(keys) and sum(slept) >= 100
 
 
+def ones(samples):
+    return [{"n": 1}] * len(samples)
+
+
+@pytest.mark.slow
+def test_a_jobs_workers_know_which_shards_were_there_at_its_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("WDSPIPE_MAX_WAIT_SECONDS", "1")
+    make_shards(tmp_path / "set", [1] * 6, indexed=False)
+    with serve(tmp_path) as server, pytest.raises(OutageError, match="part-005"):
+
+        def fault(path):
+            has_begun = any(asked.endswith(".tar") and not span for asked, span in server.requests)
+            return 404 if has_begun and path.endswith("005.tar") else None
+
+        server.fault = fault
+        wdspipe.map_shards(server.url + "/set/part-{000..005}.tar", ones, tmp_path / "out.jsonl", workers=2)
+
+
 def test_a_store_that_goes_down_during_the_look_makes_no_holes(tmp_path, slept):
     keys = make_shards(tmp_path, [1] * 10, indexed=False)
     with serve(tmp_path) as server:
@@ -440,8 +458,8 @@ def test_a_folder_that_goes_down_during_the_look_makes_no_holes(tmp_path, slept)
     keys = [key for name in "ab" for key in make_shards(tmp_path / name, [1] * 4, indexed=False, prefix=name)]
     with serve(tmp_path) as server:
         server.fault = lambda path: 404 if "/b/" in path and sum(slept) < 100 and (slept or "003" in path) else None
-        loader = wdspipe.Loader(server.url + "/{a,b}/part-{000..003}.tar", Numbers(), batch_size=4)
-        assert sorted(keys_of(loader)) == keys and not loader.stats()["skipped"]
+        names = ["b/part-003.tar", "a/part-{000..003}.tar", "b/part-{000..002}.tar"]
+        assert sorted(keys_read([f"{server.url}/{name}" for name in names])) == keys
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from wdspipe.flamingo.epochs import SharedEpoch
 from wdspipe.loading.ranks import Ranks, check_rank, is_distributed
 from wdspipe.loading.shuffling import permute, seed_of
 from wdspipe.shards.finding.locate import locate
+from wdspipe.shards.reading import find_holes
 from wdspipe.shards.shard import Shard
 from wdspipe.storage.access import Storage
 from wdspipe.storage.patterns import Locations
@@ -71,7 +72,8 @@ class ResampledShards(IterableDataset[dict[str, Any]]):
         check_rank(rank, world_size)
         self._groups: dict[float, list[Shard]] = {}
         for place, weight in weighted(urls, weights):
-            self._groups.setdefault(weight, []).extend(locate(place, storage))
+            find_holes(shards := locate(place, storage))
+            self._groups.setdefault(weight, []).extend(shards)
         self._nshards = nshards
         self._worker_seed = worker_seed
         self._epoch = epoch

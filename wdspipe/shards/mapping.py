@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from wdspipe.errors import DataError
 from wdspipe.processes import Work
+from wdspipe.shards.reading import find_holes
 from wdspipe.shards.receipts import Receipt, Receipts
 from wdspipe.shards.shard import Members, Shard
 from wdspipe.shards.stamps import listed_stamp
@@ -55,6 +56,7 @@ def map_shards(
     if not missing:
         yield from filter(None, kept)
         return
+    find_holes([stretch.shard for stretch in missing])
 
     # The Java machine that reads HDFS does not survive a fork.
     can_fork = not any(urls.scheme(stretch.shard.url) == "hdfs" for stretch in missing)
