@@ -45,7 +45,10 @@ def slept(monkeypatch):
 
     class Time:
         monotonic = staticmethod(now)
-        sleep = staticmethod(waits.append)
+
+        @staticmethod
+        def sleep(seconds):
+            waits.append(max(seconds, 1e-6))  # A last wait that is lost in rounding would never reach the limit.
 
     monkeypatch.setattr(retry, "time", Time)
     monkeypatch.setattr(retry, "FIRST_WAIT_SECONDS", 0.2)
