@@ -191,6 +191,7 @@ def test_a_killed_run_goes_on_and_gives_the_same_bytes(dino, tmp_path):
     assert files(out) == files(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_other_settings_a_changed_source_or_the_source_itself_are_refused(dino, tmp_path):
     source, out = plain_shards(tmp_path / "in", 2), tmp_path / "out"
     ground(locate(source), out, model=dino)

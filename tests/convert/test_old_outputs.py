@@ -73,6 +73,7 @@ def test_an_old_output_can_be_appended_to(old, case):
     assert not verify_sets([str(out)]).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["table", "csv", "folder", "classes", "coco", "llava", "shards"])
 @pytest.mark.parametrize("dedupe", [False, True])
 def test_appending_the_same_source_adds_nothing(old, case, dedupe):

@@ -119,6 +119,7 @@ SKEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skew", SKEWS)
 @pytest.mark.parametrize("is_remote", [False, True], ids=["local", "remote"])
 def test_open_shards_hold_no_more_than_the_bound_however_sizes_are_skewed(tmp_path, monkeypatch, skew, is_remote):

@@ -92,6 +92,7 @@ def test_a_lost_or_corrupt_index_loses_no_sample(tmp_path, harm):
     assert sorted(keys_of(wdspipe.Loader(tmp_path, Numbers(), batch_size=4))) == sorted(texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"resampled": True}, {"resampled": True, "num_workers": 2}])
 def test_unexpected_member_names_give_an_error_that_lists_them(tmp_path, gpt2, options):
     members = [

@@ -181,6 +181,7 @@ def words_of(batches):
     return Counter((key, draw, word) for batch in batches for row in batch for key, draw, own in row for word in own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     "lanes workers lone/kinds lone/kinds-unbegun lone/lanes-unbegun lone/selection later/corrected later/lanes "

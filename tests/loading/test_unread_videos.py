@@ -86,6 +86,7 @@ def test_a_store_sends_only_the_videos_that_are_loaded(shards):
     assert sum(int(last) - int(first) > PADDING for first, last in spans) == 3 * len(numbers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
 def test_foreign_videos_stay_in_a_store_that_takes_ranges(foreign, ranges, monkeypatch):
     sizes, read_at = [], Unread.read_at
@@ -116,6 +117,7 @@ def test_a_compressed_tar_or_a_command_gives_its_videos_in_small_blocks(foreign,
             assert sorted(loaded(shard)[0]) == [0, 2, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreign", ["indexed"], indirect=True)
 @pytest.mark.parametrize("place", [b"Keep 2 xxx", b"free" + bytes(100)])
 def test_an_index_guards_a_foreign_sample_whole(foreign, place, gpt2):

@@ -10,6 +10,7 @@ from tests.models import kit
 TEXTS = [{"txt": "Plain words. " * count} for count in (1, 2, 3, 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("name", [*kit.PACKED, "llava-next"])
 def test_a_decoy_reaches_the_weights_that_an_image_does_and_changes_no_gradient(tmp_path, name, pack):

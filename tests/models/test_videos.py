@@ -133,6 +133,7 @@ def compare_with_processor(name, count, rate, options):
     assert shown(ours)[0][0] == list(map(int, range(count) if used.frames_indices is None else used.frames_indices))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_packed_logits_are_those_of_each_sample_alone(name):
     task, model = task_of(name, video=SOME), parts(name).model()

@@ -32,6 +32,7 @@ def test_labels_number_the_sorted_folders(tmp_path):
     check_contract(shards[1])
 
 
+@pytest.mark.slow
 def test_a_store_gives_the_same(tmp_path, s3_server):
     remote = locate(*uploaded(lay_out(tmp_path, FILES + CLUTTER), s3_server, "classes"))
     assert content(scanned(remote)[0]) == content(scanned(tmp_path)[0])

@@ -78,6 +78,7 @@ def hint_in(error, option):
     return shlex.split(re.search(rf"{option} .*?(?=[;,] |$)", str(error))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", VALID)
 def test_a_field_added_at_any_level_is_listed_or_refused(run, kind):
     file, rng = "a.json" if kind == "labelme" else "rows.json", random.Random(kind)

@@ -153,6 +153,7 @@ class Contents(Keys):
         return sample.get("txt") or sample["jpeg"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "cached"), [("mds", False), ("mds", True), ("nested", True)])
 def test_a_shuffled_pass_fetches_the_bytes_once_and_notices_a_new_version(kind, cached, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_NEAR_BYTES", 1 << 16)

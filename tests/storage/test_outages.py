@@ -51,6 +51,7 @@ def slept(monkeypatch):
             waits.append(max(seconds, 1e-6))  # A last wait that is lost in rounding would never reach the limit.
 
     monkeypatch.setattr(retry, "time", Time)
+    monkeypatch.setattr(missing, "_THREADS", 1)  # On this clock, waits that run side by side would add up.
     monkeypatch.setattr(retry, "FIRST_WAIT_SECONDS", 0.2)
     monkeypatch.setattr(retry, "_clock", retry._Clock())
     return waits

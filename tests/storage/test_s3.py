@@ -47,6 +47,7 @@ def test_a_shard_that_was_only_listed_when_the_run_began_is_no_hole(storage, s3_
     assert shards[3].pattern.holes == {shards[3].url}
 
 
+@pytest.mark.slow
 def test_what_is_not_in_s3_is_named(storage, caplog):
     assert len(list(wdspipe.read("s3://loading/plain/part-{002..003}.tar", storage=storage))) == 60
     assert "s3://loading/plain/part-003.tar: missing shard" in caplog.text
@@ -88,6 +89,7 @@ def through(server, **settings):
     return wdspipe.Storage(options={"endpoint_url": server.url, "config_kwargs": once}, **settings)
 
 
+@pytest.mark.slow
 def test_a_line_that_keeps_breaking_goes_on_from_the_byte_reached(plain, tmp_path):
     with serve(tmp_path, chain([503, "page"], repeat("drop", 12))) as server:
         samples = wdspipe.read("s3://plain/part-{000..002}.tar", storage=through(server), on_error="raise")
@@ -95,6 +97,7 @@ def test_a_line_that_keeps_breaking_goes_on_from_the_byte_reached(plain, tmp_pat
     assert any(not wanted.startswith("bytes=0-") for path, wanted in server.requests if path.endswith("000.tar"))
 
 
+@pytest.mark.slow
 def test_bytes_that_the_client_drops_with_a_broken_line_cost_no_retry(plain, tmp_path, monkeypatch):
     async def late(body, most, read=stores._read_body):
         await asyncio.sleep(0.05)  # By then aiohttp has seen the break.

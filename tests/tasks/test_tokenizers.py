@@ -73,6 +73,7 @@ def test_captions_and_text(tokenizer, before, after):
     assert attended(batch) == whole(tokenizer, caption.strip(), image=False)
 
 
+@pytest.mark.slow
 def test_instructions(tokenizer):
     batch = sets.prepared(task_of(wdspipe.Instructions, tokenizer), sets.relation(0), Draws(0))
     text = "[object]The cat[endofobject][visual][box][endofobject] is on[object][previsual][prebox][object] the mat"
