@@ -22,7 +22,7 @@ from wdspipe.errors import WdspipeError
 COMMANDS = """convert info ls show verify preview plan browse query select extract index
     map predict score ground export""".split()
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-"""At Python's usual number, searching for garbage takes a fifth of the time that importing transformers does."""
+"""Parsed annotations and late imports are many small objects, which the default would walk again and again."""
 
 
 def _print_version(asked: bool) -> None:
@@ -102,7 +102,6 @@ def main() -> None:
     with _setting("OPENBLAS_NUM_THREADS", "1"):
         app = build_app(sys.argv[1:])
     gc.freeze()
-    gc.set_threshold(50_000)  # Parsed annotations are many small objects, which the default would walk again and again.
     gc.enable()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Or all of torch would be searched for garbage once more.
