@@ -1,4 +1,5 @@
 import csv
+import gc
 import io
 import json
 import shutil
@@ -15,6 +16,7 @@ import wdspipe
 from tests.clips import clip, numbered, numbers_of
 from tests.curate.kit import run
 from wdspipe.convert import convert
+from wdspipe.convert.staging import Stage
 from wdspipe.media import video_reading, video_writing
 
 CLIP = clip()
@@ -335,3 +337,14 @@ def test_the_cheap_form_has_the_same_bytes_every_time(source):
     rows = [{"video": "a.mp4", "caption": "It counts.", "start": at / 10, "end": at / 10 + 4} for at in range(80)]
     first, second = (rows_of(source, *rows, video_fps=2)[0] for _ in range(2))
     assert first == second
+
+
+def test_a_chunk_is_freed_without_a_search_for_garbage(source):
+    (source / "a.txt").write_text("It counts.")
+    gc.collect()
+    gc.disable()
+    try:
+        converted(source)
+        assert not any(type(one) is Stage for one in gc.get_objects())
+    finally:
+        gc.enable()

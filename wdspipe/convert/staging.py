@@ -6,6 +6,7 @@ import marshal
 import os
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
@@ -101,7 +102,8 @@ class Stage:
         self._without_dedupe = replace(settings, dedupe=False)
         self._inner_settings = None if inner_settings.keeps_images else inner_settings
         self._is_appended = is_appended
-        self._files = files
+        # Not methods: the preparer of videos keeps them, and that circle would hold each chunk until garbage is sought.
+        self._file, self._data = partial(_file_in, files), partial(_data_in, files, limits.MEMBER_BYTES.value)
         function = settings.function
         self._transform = None if function is None else RecordTransform(function, settings)
         self._most_bytes = limits.MEMBER_BYTES.value
@@ -224,15 +226,17 @@ class Stage:
             raise self._last[2]
         return self._last[2]
 
-    def _file(self, image: bytes | str | Path) -> File | None:
-        file = None if isinstance(image, bytes) else self._files[image]
-        if isinstance(file, BadSample):
-            raise file
-        return file
 
-    def _data(self, image: bytes | str | Path) -> bytes:
-        file = self._file(image)
-        return read_file(file.path, self._most_bytes) if file else cast(bytes, image)
+def _file_in(files: Files, image: bytes | str | Path) -> File | None:
+    file = None if isinstance(image, bytes) else files[image]
+    if isinstance(file, BadSample):
+        raise file
+    return file
+
+
+def _data_in(files: Files, most_bytes: int, image: bytes | str | Path) -> bytes:
+    file = _file_in(files, image)
+    return read_file(file.path, most_bytes) if file else cast(bytes, image)
 
 
 def _size_in_shard(key: str, sample: dict[str, bytes]) -> int:

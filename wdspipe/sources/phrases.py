@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from itertools import filterfalse, product
+from itertools import product
 from typing import Any
 
 from wdspipe.errors import BadSample
@@ -28,12 +28,12 @@ def list_names(names: Sequence[Any]) -> tuple[str, list[tuple[int, int]]]:
 def places_of(phrases: Sequence[Phrase], caption: str) -> dict[Phrase, list[tuple[int, int]]]:
     """Where each may be meant. `dog` is not meant within `hot dog`, if that is a phrase too and it stands elsewhere."""
     found = {phrase: find_phrase(caption, phrase.words) for phrase in dict.fromkeys(phrases)}
-    every = [place for places in found.values() for place in places]
-
-    def is_within_another(place: tuple[int, int]) -> bool:
-        return any(other != place and other[0] <= place[0] and place[1] <= other[1] for other in every)
-
-    return {phrase: list(filterfalse(is_within_another, places)) or places for phrase, places in found.items()}
+    within_another, reached = set(), 0
+    for start, end in sorted(set().union(*found.values()), key=lambda place: (place[0], -place[1])):
+        if end <= reached:
+            within_another.add((start, end))
+        reached = max(reached, end)
+    return {phrase: sorted(set(places) - within_another) or places for phrase, places in found.items()}
 
 
 def find_phrase(caption: str, phrase: str) -> list[tuple[int, int]]:

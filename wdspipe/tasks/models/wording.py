@@ -139,12 +139,12 @@ class Wording:
         pointed = self._seen_points(sample.pointed, view, notes)
         form = self._draw_form(sample, bool(phrases), bool(pointed), bool(absent), rng)
         prompt = _one_of(self.prompts[form], rng)
-        guarded = self._guard(caption.strip(), notes)
         if pointed and form != "point" and "point" not in self.weights:
             notes["points not asked for"] = 1
         present = pointed if form == "point" else named
         if form == "plain":
             return prompt.format(), self._plain(caption, notes)
+        guarded = self._guard(caption.strip(), notes)
         if absent and form in ("refer", "detect", "point") and (not present or rng.random() < _NEGATIVE_SHARE):
             asked_for = _some_of(absent, max(len(present), 1) if form == "detect" else 1, rng)
             return prompt.format(phrase=asked_for[0], phrases=" ; ".join(asked_for)), _NONE
