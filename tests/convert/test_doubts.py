@@ -75,9 +75,9 @@ def test_qwen_s_pixels_need_their_frame(tmp_path):
     put_pictures(tmp_path, "a.jpg", size=(400, 200))
     answer = json.dumps([{"bbox_2d": [14, 14, 70, 28], "label": "dog"}])
     source = put(tmp_path / "rows.jsonl", [{"image": "a.jpg", "question": "Find it.", "answer": answer}])
-    with pytest.raises(wdspipe.UsageError, match="--box-pixels image"):
-        converted(source, tmp_path / "out", box_style="qwen2.5-vl")
-    for pixels, (width, height) in (("image", (400, 200)), (10_000, (140, 56))):
+    with pytest.raises(wdspipe.UsageError, match="--box-pixels"):
+        converted(source, tmp_path / "out", box_style="qwen2.5-vl", box_pixels=3)
+    for pixels, (width, height) in ((None, (400, 200)), (10_000, (140, 56))):
         converted(source, tmp_path / str(pixels), box_style="qwen2.5-vl", box_pixels=pixels)
         (sample,) = wdspipe.read(tmp_path / str(pixels))
         assert sample.regions[0].boxes[0] == pytest.approx([14 / width, 14 / height, 70 / width, 28 / height], abs=1e-5)

@@ -242,7 +242,7 @@ def test_boxes_written_as_text_become_boxes(folder, style):
     assert (
         convert(source, folder / "text", workers=1).notes["conversations whose boxes stay text (see --box-style)"] == 1
     )
-    convert(source, folder / "out", workers=1, box_style=style, box_pixels="image")
+    convert(source, folder / "out", workers=1, box_style=style)
     (sample,) = wdspipe.read(folder / "out")
     ((_, boxes),) = wdspipe.boxes_of(sample)
     np.testing.assert_allclose(boxes, [box], atol=0.02 if style == "kosmos-2" else 0.002)

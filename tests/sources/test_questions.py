@@ -160,7 +160,7 @@ def test_in_an_answer_of_json_only_the_numbers_change(run, tmp_path, has_placeho
     if has_placeholders:
         objects = {"ref": ['a "kite"'], "bbox": [[20, 10, 120, 60], [50, 50]]}
         row |= {"messages": messages("List them.", answer("<bbox>", "<bbox>", "<ref-object>")), "objects": objects}
-    (sample,), _ = run({"t.jsonl": [row]}, box_style="qwen2.5-vl", box_pixels="image", resize=50)
+    (sample,), _ = run({"t.jsonl": [row]}, box_style="qwen2.5-vl", resize=50)
     assert [region.phrase for region in sample.regions] == ['a "kite"', ""]
     assert taught(tmp_path / "out")[0][1].startswith(answer([100, 100, 600, 600], [250, 500], 'a \\"kite\\"'))
 

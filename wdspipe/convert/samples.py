@@ -170,7 +170,7 @@ def _conversation_in(
 
 def _check_pixels_stay(conversation: Conversation, images: Sequence[PreparedImage]) -> None:
     if any(image.changed == RESIZED for image in images) and WRITTEN.search(conversation.transcript().text):
-        remedy = "pass --box-style qwen2.5-vl with --box-pixels if they are pixels, or qwen3-vl if they run to 1000"
+        remedy = "pass --box-style qwen2.5-vl if they are pixels, or qwen3-vl if they run to 1000"
         raise BadSample("bad boxes", f"its image would be resized under coordinates that stay text: {remedy}")
 
 

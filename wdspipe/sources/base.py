@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from xxhash import xxh3_128
 
-from wdspipe.errors import UsageError, check_choice
+from wdspipe.errors import UsageError, check_choice, check_count
 from wdspipe.shards.finding.locator import TAR_NAME
 from wdspipe.sources.box_formats import BOX_FORMATS
 from wdspipe.storage.access import Storage
@@ -123,7 +122,7 @@ class Options:
     ignore_fields: Sequence[str] = ()
     box_format: str | None = None
     box_style: str | None = None
-    box_pixels: str | int | None = None
+    box_pixels: int | None = None
     class_names: Sequence[str] = ()
     keep_crowds: bool = False
     members: Sequence[str] = ()
@@ -149,9 +148,7 @@ class Options:
         if self.box_format is not None:
             check_choice("--box-format", self.box_format, BOX_FORMATS)
         if self.box_pixels is not None:
-            object.__setattr__(self, "box_pixels", str(self.box_pixels))
-            if not re.fullmatch(r"image|[1-9]\d{3,11}", str(self.box_pixels)):
-                raise UsageError(f"--box-pixels is image, or a max_pixels such as 1003520, not {self.box_pixels}")
+            check_count("--box-pixels", self.box_pixels, least=1000)
         if self.encoding is not None:
             try:
                 codecs.getincrementaldecoder(self.encoding)

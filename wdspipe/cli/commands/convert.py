@@ -97,7 +97,7 @@ def convert(
         str | None, option("NAME", "How boxes are written in conversations' text, such as qwen2-vl.", group=_BOXES)
     ] = None,
     box_pixels: Annotated[
-        str | None, option("image|N", "qwen2.5-vl's are the file's, or resized for this max_pixels.", group=_BOXES)
+        int | None, option("N", "qwen2.5-vl's pixels are of images resized for this max_pixels.", group=_BOXES)
     ] = None,
     box_frame: Annotated[
         str | None, option("FRAME", "upright or stored: what boxes refer to on an EXIF-rotated image.", group=_BOXES)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdspipe.errors import BadSample, UsageError
+from wdspipe.errors import BadSample
 from wdspipe.media.boxes import Boxes
 from wdspipe.media.decoding import read_header
 from wdspipe.media.geometry import Size, within_budget
@@ -139,20 +139,16 @@ def _with_marks_lifted(row: TableRow, style: NamedStyle, images: list[bytes | st
     if len(images) != 1:
         raise BadSample("bad boxes", f"boxes in text need one image to lie on, and the row has {len(images)}")
     size = read_header(source.read_image(images[0]) if isinstance(images[0], str) else images[0]).size
-    lifter = _Lifter(style, _pixel_frame(size, source.options) if style.needs_size else size)
+    lifter = _Lifter(style, _pixel_frame(size, source) if style.needs_size else size)
     return _map_texts(row, lifter) | {"objects": lifter.objects()}
 
 
-def _pixel_frame(size: Size, options: Options) -> Size:
-    """Qwen2.5-VL's pixels are of the image as its processor resizes it, but many sets hold those of the file."""
-    if options.box_pixels is None:
-        raise UsageError(
-            f"say which pixels the {options.box_style} numbers count: pass --box-pixels image for those of each file, "
-            "or for Qwen's resized image the max_pixels that they were made for, as in --box-pixels 12845056"
-        )
-    if options.box_pixels == "image":
+def _pixel_frame(size: Size, source: Layout) -> Size:
+    """Qwen2.5-VL's pixels are the file's, unless the user says that they are of the image as Qwen resizes it."""
+    if source.options.box_pixels is None:
+        source.account.assume("Coordinates in text count the pixels of each image's file (see --box-pixels).")
         return size
-    return within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, int(options.box_pixels))
+    return within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, source.options.box_pixels)
 
 
 class _Mark(NamedTuple):
