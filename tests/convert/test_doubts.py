@@ -71,7 +71,7 @@ def test_a_phrase_needs_one_place_in_its_caption(tmp_path, settings, spans, reje
     assert report.rejected == rejected
 
 
-def test_qwen_s_pixels_need_their_frame(tmp_path):
+def test_qwen_s_pixels_are_the_files_or_those_of_a_stated_resize(tmp_path):
     put_pictures(tmp_path, "a.jpg", size=(400, 200))
     answer = json.dumps([{"bbox_2d": [14, 14, 70, 28], "label": "dog"}])
     source = put(tmp_path / "rows.jsonl", [{"image": "a.jpg", "question": "Find it.", "answer": answer}])
