@@ -7,7 +7,7 @@ Boxes and points that they have as text are counted, or with `--box-style` made 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from wdspipe.samples.dialects.objects import BOX_PLACEHOLDER, REFERENCE
 from wdspipe.samples.dialects.rows import fields_read, has_turns, turns_field, with_turns
 from wdspipe.samples.dialects.videos import fields_for_videos, video_fields
 from wdspipe.samples.members import EMBEDDED_IMAGES, images_in
+from wdspipe.samples.point_styles import Written
 from wdspipe.samples.turns import ACCEPTED
 from wdspipe.shards.tables.roles import CAPTIONS, IMAGE_FIELDS, match
 from wdspipe.sources.base import Options, Record
@@ -151,15 +152,6 @@ def _pixel_frame(size: Size, source: Layout) -> Size:
     return within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, source.options.box_pixels)
 
 
-class _Mark(NamedTuple):
-    """Rows of four fractions, or of two, that take up `text[start:end]` with their phrase."""
-
-    start: int
-    end: int
-    phrase: str
-    rows: Boxes
-
-
 class _Lifter:
     """Puts placeholders where a row's texts have marks in a style, and collects those in order."""
 
@@ -181,21 +173,21 @@ class _Lifter:
         return {"ref": self._phrases, "bbox": self._rows, "bbox_type": "norm1"}
 
 
-def _marks_in(text: str, style: NamedStyle, size: Size = (1, 1)) -> Iterator[_Mark]:
+def _marks_in(text: str, style: NamedStyle, size: Size = (1, 1)) -> Iterator[Written]:
     if not _MAY_HAVE_MARKS.search(text):
         return
     for start, end, phrase, rows in (*style.find(text, size), *style.points.find(text, size)):
         if style.name == "llava" and rows.shape[1] == 4:  # Its boxes stand in running text, which marks no phrase.
-            yield _Mark(text.index("[", start + len(phrase)), end, "", _unpadded(rows, size))
+            yield Written(text.index("[", start + len(phrase)), end, "", _unpadded(rows, size))
         elif not json_marks.WRITTEN.search(text, start, end):
-            yield _Mark(start, end, phrase, rows)
+            yield Written(start, end, phrase, rows)
     for found in json_marks.WRITTEN.finditer(text):
         is_gemini = found["field"] == "box"
         if not style.name.startswith("gemma" if is_gemini else "qwen"):
             continue
         pairs = np.array(found["numbers"][1:-1].split(","), np.float32).reshape(-1, 2)
         fractions = (pairs[:, ::-1] if is_gemini else pairs) / np.array(size if style.needs_size else 1000, np.float32)
-        yield _Mark(*found.span("numbers"), "", np.array([fractions.ravel()], np.float32))
+        yield Written(*found.span("numbers"), "", np.array([fractions.ravel()], np.float32))
 
 
 def _notes_on(texts: list[str]) -> dict[str, int]:
