@@ -4,18 +4,15 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from wdspipe.convert.splits import HASH_KINDS
-from wdspipe.errors import UsageError, check_choice, check_count, import_named
+from wdspipe.errors import UsageError, check_choice, import_named
 from wdspipe.fingerprint import fingerprint_of
 from wdspipe.media.video import check_sampling
 from wdspipe.samples.transforms import Transform, check_transform
 from wdspipe.shards.manifest import SIDES
 from wdspipe.shards.tar.writer import SHARD_BYTES, SHARD_SAMPLES
-from wdspipe.shards.writing.jobs import flag
-from wdspipe.sources.base import Options
+from wdspipe.sources.base import BOXES, CHOOSING, IMAGES, SHARDS, SPLITTING, Options, option, switch
 
-IMAGE_FORMATS = ("jpg", "png", "webp", "keep")
-
-_OPTIONAL_COUNTS = "quality resize resize_long min_side min_caption max_caption limit max_train max_eval".split()
+_BOX_FRAMES = ("upright", "stored")
 _PLACES = ("images", "storage")
 """They say where the data is, which may change between jobs, and may hold secrets."""
 
@@ -24,50 +21,52 @@ _PLACES = ("images", "storage")
 class Settings(Options):
     """Each field is the option of `wdspipe convert` with that name."""
 
-    shard_samples: int = SHARD_SAMPLES
-    shard_size: int = SHARD_BYTES
-    image_format: str | None = None
-    quality: int | None = None
-    resize: int | None = None
-    resize_long: int | None = None
-    video_fps: float | None = None
-    decode_all: bool = False
-    box_frame: str | None = None
-    stretched: bool = False
-    drop_bad_boxes: bool = False
-    first_mention: bool = False
-    min_side: int | None = None
-    max_aspect: float | None = None
-    min_caption: int | None = None
-    max_caption: int | None = None
-    captions: str = "all"
-    shuffle: bool = False
-    seed: int = 0
-    limit: int | None = None
-    dedupe: bool = False
-    eval_mod: int | None = None
-    hash: str = "pixels"
-    near: bool | None = None
-    max_train: int | None = None
-    max_eval: int | None = None
-    logits: bool = False
-    tensors: bool = False
+    shard_samples: int = option(SHARDS, "N", "Most samples in a shard.", SHARD_SAMPLES, least=1)
+    shard_size: int = option(SHARDS, "SIZE", "Most bytes in a shard.", SHARD_BYTES, least=1)
+    image_format: str | None = option(
+        IMAGES, "FORMAT", "jpg, png, webp or keep.  [default: jpg; keep for shards and lossless images]"
+    )
+    quality: int | None = option(IMAGES, "1..100", "Re-encode at this quality.  [otherwise 95 where needed]", least=1)
+    resize: int | None = option(IMAGES, "PIXELS", "Shrink media to this short side.", least=1)
+    resize_long: int | None = option(IMAGES, "PIXELS", "Shrink media to this long side.", least=1)
+    video_fps: float | None = option(
+        IMAGES, "N", "Keep N frames a second of videos, in a form that is cheap to decode."
+    )
+    decode_all: bool = switch(IMAGES, "Decode even the JPEGs that pass through.")
+    box_frame: str | None = option(
+        BOXES, "FRAME", "upright or stored: what boxes refer to on an EXIF-rotated image.", choices=_BOX_FRAMES
+    )
+    stretched: bool = switch(BOXES, "Images were stretched from their stated size.")
+    drop_bad_boxes: bool = switch(BOXES, "Leave out a bad box, not its sample.")
+    first_mention: bool = switch(BOXES, "Tie a box to the first place of a repeated phrase.")
+    min_side: int | None = option(CHOOSING, "PIXELS", "Leave out images with a shorter side.", least=1)
+    max_aspect: float | None = option(CHOOSING, "RATIO", "Leave out longer or taller shapes.")
+    min_caption: int | None = option(CHOOSING, "CHARS", "Leave out shorter captions.", least=0)
+    max_caption: int | None = option(CHOOSING, "CHARS", "Leave out longer captions.", least=1)
+    captions: str = option(
+        CHOOSING, "all|first|list", "A sample for each caption of an image, for its first, or one with them all.", "all"
+    )
+    shuffle: bool = switch(CHOOSING, "Shuffle across all shards.")
+    seed: int = option(CHOOSING, "N", "For --shuffle and --transform.", 0, least=0)
+    limit: int | None = option(CHOOSING, "N", "Write only N samples.", least=1)
+    dedupe: bool = switch(CHOOSING, "Keep one sample of each image and caption.")
+    eval_mod: int | None = option(SPLITTING, "M", "Write OUT/train and OUT/eval, with 1 image in M in eval.", least=2)
+    hash: str = option(SPLITTING, "KIND", "pixels, or png-md5 for PixelModel's splits.", "pixels", choices=HASH_KINDS)
+    near: bool | None = option(
+        SPLITTING, "", "Keep resized and recompressed copies on one side.  [default: near, except with png-md5]"
+    )
+    max_train: int | None = option(SPLITTING, "N", "Cap the train side.", least=1)
+    max_eval: int | None = option(SPLITTING, "N", "Cap the eval side.", least=1)
+    logits: bool = switch(SHARDS, "Add logits.pyd, for CoVLM's own loader.")
+    tensors: bool = switch(SHARDS, "Store boxes and logits as torch tensors.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        least = dict.fromkeys(_OPTIONAL_COUNTS, 1) | {"eval_mod": 2, "min_caption": 0}
-        counts = {name: low for name, low in least.items() if getattr(self, name) is not None}
-        for name, low in (counts | {"shard_samples": 1, "shard_size": 1, "seed": 0}).items():
-            check_count(flag(name), getattr(self, name), least=low)
-            object.__setattr__(self, name, int(getattr(self, name)))
         if self.image_format is not None:
             object.__setattr__(self, "image_format", self.image_format.lower().replace("jpeg", "jpg"))
-            check_choice("--image-format", self.image_format, IMAGE_FORMATS)
-        if self.box_frame is not None:
-            check_choice("--box-frame", self.box_frame, ("upright", "stored"))
+            check_choice("--image-format", self.image_format, ("jpg", "png", "webp", "keep"))
         check_choice("--captions", self.captions, ("all", "first", "list"))
         check_sampling(self.video_fps, None, "--video-fps")
-        check_choice("--hash", self.hash, HASH_KINDS)
         check_transform(self.function)
         if (self.quality or 0) > 100:
             raise UsageError(f"--quality must lie between 1 and 100, not {self.quality}")

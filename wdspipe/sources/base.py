@@ -4,7 +4,7 @@ import codecs
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,6 +12,7 @@ from xxhash import xxh3_128
 
 from wdspipe.errors import UsageError, check_choice, check_count
 from wdspipe.shards.finding.locator import TAR_NAME
+from wdspipe.shards.writing.jobs import flag
 from wdspipe.sources.box_formats import BOX_FORMATS
 from wdspipe.storage.access import Storage
 from wdspipe.storage.urls import without_signatures
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
     from wdspipe.samples.dialects.videos import Footage
 
 SPLITS = ("train", "val", "valid", "validation", "dev", "test", "eval")
+
+READING, COLUMNS, BOXES, IMAGES = "Reading the source", "A table's columns", "Boxes", "Images"
+CHOOSING, SPLITTING, SHARDS = "Choosing samples", "Train and eval sides", "Shards"
+GROUPS = (READING, COLUMNS, BOXES, IMAGES, CHOOSING, SPLITTING, SHARDS)
+"""The headings of `wdspipe convert --help`, in order."""
 
 _DIGESTED_BYTES = 8 << 20
 
@@ -103,36 +109,68 @@ class Rejected:
         return ": ".join(filter(None, (self.where, self.reason, self.detail)))
 
 
+def option(group: str, metavar: str, text: str, default: Any = None, **checks: Any) -> Any:
+    """A field that is an option of `wdspipe convert`, with its heading and its words in `--help`.
+
+    `checks` are `least`, for a whole number, or `choices`.
+    """
+    return field(default=default, metadata={"group": group, "metavar": metavar, "help": text, **checks})
+
+
+def switch(group: str, text: str) -> Any:
+    return option(group, "", text, False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How the user wants a source read. Each field is the option of `wdspipe convert` with that name."""
 
-    format: str | None = None
-    images: Sequence[str | os.PathLike[str]] = ()
-    allow_outside: bool = False
-    encoding: str | None = None
-    image_column: str | None = None
-    caption_column: str | None = None
-    box_column: str | None = None
-    span_column: str | None = None
-    phrase_column: str | None = None
-    label_column: str | None = None
-    question: str | None = None
-    answer: str | None = None
-    ignore_fields: Sequence[str] = ()
-    box_format: str | None = None
-    box_style: str | None = None
-    box_pixels: int | None = None
-    class_names: Sequence[str] = ()
-    keep_crowds: bool = False
-    members: Sequence[str] = ()
-    split: str | None = None
-    subset: str | None = None
-    streaming: bool = False
-    transform: str | Callable[..., Any] | None = None
+    format: str | None = option(READING, "NAME", "The layout, if it cannot be told: LAYOUTS, or MODULE:CLASS.")
+    images: Sequence[str | os.PathLike[str]] = option(
+        READING, "DIR", "A folder, tar or zip with the images. Repeatable.", ()
+    )
+    allow_outside: bool = switch(READING, "Follow paths and links out of those folders.")
+    encoding: str | None = option(READING, "NAME", "Of text that is not UTF-8 or UTF-16, such as cp1252.")
+    image_column: str | None = option(COLUMNS, "NAME", "The column of images or of their names.")
+    caption_column: str | None = option(COLUMNS, "NAME", "The column of captions, or '' for none.")
+    box_column: str | None = option(
+        COLUMNS, "NAME", "The column of boxes, four joined by commas, or ''. For YOLO: 2, 3 or polygon."
+    )
+    span_column: str | None = option(COLUMNS, "NAME", "The column of each box's character offsets.")
+    phrase_column: str | None = option(COLUMNS, "NAME", "The column of each box's words or category.")
+    label_column: str | None = option(COLUMNS, "NAME", "The column of classes, or '' for none.")
+    question: str | None = option(COLUMNS, "TEMPLATE", "Make each row a question: words, with columns between braces.")
+    answer: str | None = option(COLUMNS, "NAME", "The column of its answer, or of its accepted answers.")
+    ignore_fields: Sequence[str] = option(READING, "NAME,...", "Go without these fields of rows, turns or boxes.", ())
+    box_format: str | None = option(
+        BOXES,
+        "FORMAT",
+        "xyxy, xywh, cxcywh or yxyx, in pixels or with -fraction or -1000; or voc.",
+        choices=BOX_FORMATS,
+    )
+    box_style: str | None = option(BOXES, "NAME", "How boxes are written in conversations' text, such as qwen2-vl.")
+    box_pixels: int | None = option(
+        BOXES, "N", "qwen2.5-vl's pixels are of images resized for this max_pixels.", least=1000
+    )
+    class_names: Sequence[str] = option(COLUMNS, "A,B,...", "Names for categories 0, 1, ..., or a file of them.", ())
+    keep_crowds: bool = switch(BOXES, "Keep COCO's crowd boxes.")
+    members: Sequence[str] = option(READING, "FIELD,...", "The members to keep from existing shards.", ())
+    split: str | None = option(READING, "NAME", "The source's own splits to take, as in train,restval.")
+    subset: str | None = option(READING, "NAME", "A Hugging Face dataset's configuration.")
+    streaming: bool = switch(READING, "Stream a Hugging Face dataset.")
+    transform: str | Callable[..., Any] | None = option(  # noqa: RUF009
+        CHOOSING, "MODULE:F", "Your function of (sample, rng), which gives a sample or None."
+    )
     storage: Storage = field(default_factory=Storage)
 
     def __post_init__(self) -> None:
+        for one in fields(self):
+            value = getattr(self, one.name)
+            if "least" in one.metadata and value is not one.default:
+                check_count(flag(one.name), value, least=one.metadata["least"])
+                object.__setattr__(self, one.name, int(value))
+            if "choices" in one.metadata and value is not one.default:
+                check_choice(flag(one.name), value, one.metadata["choices"])
         folders = [self.images] if isinstance(self.images, str | os.PathLike) else self.images or ()
         object.__setattr__(self, "images", tuple(os.path.abspath(os.path.expanduser(path)) for path in folders))
         for folder in self.images:
@@ -145,10 +183,6 @@ class Options:
             raise UsageError("--question and --answer go together, as in --question '{question}' --answer answers")
         if self.question and (self.caption_column or self.box_column or self.label_column):
             raise UsageError("--question makes conversations, so it takes no column of captions, boxes or classes")
-        if self.box_format is not None:
-            check_choice("--box-format", self.box_format, BOX_FORMATS)
-        if self.box_pixels is not None:
-            check_count("--box-pixels", self.box_pixels, least=1000)
         if self.encoding is not None:
             try:
                 codecs.getincrementaldecoder(self.encoding)
