@@ -13,9 +13,9 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def _draw(value: object) -> str | None:
-    from wdspipe.inspect.preview.notebook import html_of
+    from wdspipe.inspect.preview.page import fragment
 
-    return html_of(value)
+    return fragment(value)
 
 
 Displayed._draw = _draw

@@ -10,7 +10,7 @@ import torch
 import wdspipe
 from tests.inspect.made import CAPTION, CORNERS, FILLS, blocks, grounded, write
 from wdspipe.inspect.info.distributions import measure
-from wdspipe.inspect.preview.model_view import first_rows, image_cards, row_sections
+from wdspipe.inspect.preview.model_view import first_rows, image_cards
 from wdspipe.inspect.training import Reader
 from wdspipe.loading.mix import ListedSource
 
@@ -48,7 +48,7 @@ def test_boxes_lie_on_the_cropped_and_flipped_things_that_their_phrases_name(sha
     images = wdspipe.Images(96, crop="random", flip=True, dtype=dtype)
     task = wdspipe.GroundedCaptions(gpt2, 128, 8, images, **options)
     batch = next(iter(wdspipe.Loader(shards, task, batch_size=3)))
-    sections = list(row_sections(batch))
+    sections = first_rows([batch])
     cards = [card for section in sections for card in section.cards]
     assert [card.title for card in cards] == batch.keys
     assert sum(len(card.boxes) for card in cards) == sum(map(len, batch.boxes))
@@ -61,7 +61,7 @@ def test_boxes_lie_on_the_cropped_and_flipped_things_that_their_phrases_name(sha
 def test_a_row_shows_its_markers_padding_and_hidden_labels(tmp_path, gpt2):
     write(tmp_path, [grounded(**{"txt": "a cat sits", "spans.pyd": [[0, 5], [0, 5]]})])
     loader = wdspipe.Loader(tmp_path, wdspipe.GroundedCaptions(gpt2, 32, 4), batch_size=1)
-    (section,), _ = first_rows(loader, 5)
+    (section,) = first_rows(loader, 5)
     shown = "|".join(f"~{piece.text}" if piece.hidden else piece.text for piece in section.cards[0].pieces)
     markup = "object|a cat|endofobject|~visual|~box ×2|~endofattr"
     assert shown == f"~BOS|~image|~4 slots|~endofimage|{markup}| sits|EOS|~15 padding"
@@ -107,7 +107,7 @@ def test_text_conversations_and_instructions_get_their_own_tasks(tmp_path, gpt2)
         training = training_of(tmp_path / name, gpt2, 100, 4, 224)
         assert training.kind.__name__ == name
         assert 0 < measure(wdspipe.read(tmp_path / name), training).packing.fill < 1
-        cards[name] = first_rows(wdspipe.Loader(tmp_path / name, training.task(), batch_size=1), 1)[0][0].cards
+        cards[name] = first_rows(wdspipe.Loader(tmp_path / name, training.task(), batch_size=1), 1)[0].cards
     assert [piece.text for piece in cards["Text"][0].pieces[:4]] == ["BOS", "some words", "BOS/EOS", "some words"]
     assert len(cards["Conversations"]) == 2
     for card in cards["Conversations"]:
@@ -125,7 +125,7 @@ def test_the_blank_pictures_of_an_interleaved_batch_are_not_shown(tmp_path, gpt2
     write(tmp_path, [{"json": {"text_list": ["Look."], "image_info": [image], "similarity_matrix": [[0.9]]}}] * 2)
     batch = next(iter(wdspipe.Loader(tmp_path, wdspipe.Interleaved(tokenizer), batch_size=2)))
     assert batch.images.shape[1] > 1
-    corners = [card.image.getpixel((1, 1)) for section in row_sections(batch) for card in section.cards]
+    corners = [card.image.getpixel((1, 1)) for section in first_rows([batch]) for card in section.cards]
     assert corners == [(255, 255, 255)] * 2
 
 

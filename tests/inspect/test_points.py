@@ -8,7 +8,7 @@ from tests.models.test_commands import run
 from tests.support import picture
 from wdspipe import Region, Sample
 from wdspipe.inspect.preview.cards import colour_of
-from wdspipe.inspect.preview.model_inputs import model_row_sections
+from wdspipe.inspect.preview.model_view import first_rows
 
 NOSE = Sample({"jpg": picture((300, 200), "black")}).replace(
     caption="dog", regions=[Region("nose", points=[0.25, 0.5])]
@@ -30,5 +30,5 @@ def test_a_stored_point_is_a_dot_with_its_phrase(tmp_path):
 
 @pytest.mark.slow
 def test_a_batchs_points_are_read_from_its_tokens():
-    (section,) = model_row_sections(batch_of(task_of("qwen3", augment=wdspipe.Augment(flip=1)), [NOSE]))
+    (section,) = first_rows([batch_of(task_of("qwen3", augment=wdspipe.Augment(flip=1)), [NOSE])])
     assert [box.corners for box in section.cards[0].boxes] == [(0.75, 0.5, 0.75, 0.5)]

@@ -8,7 +8,7 @@ import wdspipe
 from tests.inspect.made import HOSTILE, blocks, grounded, trap, write
 from tests.support import picture
 from wdspipe.errors import UsageError
-from wdspipe.inspect.preview import typesetting
+from wdspipe.inspect.preview import sheet
 from wdspipe.inspect.preview.cards import COLOURS, Preview, Section
 from wdspipe.inspect.preview.sheet import contact_sheet
 from wdspipe.inspect.preview.stored_view import stored_cards
@@ -59,12 +59,12 @@ def test_a_faulty_sample_shows_what_it_can_and_says_what_it_cannot(tmp_path):
 @pytest.mark.parametrize("system_fonts", [True, False])
 def test_awkward_samples_fit_a_sheet(monkeypatch, system_fonts):
     if not system_fonts:
-        monkeypatch.setattr(typesetting, "_SYSTEM_FONTS", ())
-    typesetting.load_font.cache_clear()
+        monkeypatch.setattr(sheet, "_SYSTEM_FONTS", ())
+    sheet.load_font.cache_clear()
     samples = [{"__key__": "k" * 300, "png": picture(size, format="PNG")} for size in [(1, 1), (3000, 2), (2, 3000)]]
     samples += [{"__key__": "\udce9", "txt": text.encode()} for text in ["", " " * 900, "字" * 9000, HOSTILE + "\0"]]
     height, width, _ = sheet_of(samples, width=800).shape
-    typesetting.load_font.cache_clear()
+    sheet.load_font.cache_clear()
     assert width == 800
     assert height < 3000
 

@@ -8,7 +8,7 @@ from tests.models import kit as made
 from tests.models.kit import NAMED, batch_of, conversation, grounded, kit, task_of, write_shards
 from wdspipe.cli.main import build_app
 from wdspipe.errors import UsageError
-from wdspipe.inspect.preview.model_inputs import model_row_sections
+from wdspipe.inspect.preview.model_view import first_rows
 from wdspipe.inspect.training import Reader
 from wdspipe.loading.mix import ListedSource
 
@@ -23,7 +23,7 @@ def run(*words):
 @pytest.mark.parametrize("name", NAMED)
 def test_a_preview_draws_the_tokens_boxes_on_the_final_pixels(name):
     task = task_of(name)
-    [section] = model_row_sections(batch_of(task, [grounded(size=(300, 200))]))
+    [section] = first_rows([batch_of(task, [grounded(size=(300, 200))])])
     [card] = section.cards
     for box, colour in zip(card.boxes, [0, 2, 2], strict=True):
         x1, y1, x2, y2 = np.array(box.corners) * (card.image.size * 2)
@@ -36,7 +36,7 @@ def test_a_preview_draws_the_tokens_boxes_on_the_final_pixels(name):
 def test_a_batch_shows_itself_with_a_card_for_each_image(name):
     talk = conversation("<image>A?", "<b>", "<image>B?", "Yes.", sizes=[(60, 60), (90, 60)])
     batch = batch_of(task_of(name), [talk], [{"__key__": "words", "txt": "Only words."}])
-    assert [[card.title for card in row.cards] for row in model_row_sections(batch)] == [["talk", "talk"], ["words"]]
+    assert [[card.title for card in row.cards] for row in first_rows([batch])] == [["talk", "talk"], ["words"]]
     assert "&lt;b&gt;" in batch._repr_html_()
 
 

@@ -22,7 +22,7 @@ from tests.models import kit
 from tests.pages import ROOT
 from tools.sweep.tiny import build
 from wdspipe import ModelInputs, Video
-from wdspipe.inspect.preview.model_inputs import model_row_sections
+from wdspipe.inspect.preview.model_view import first_rows
 from wdspipe.media.video import StoredVideo
 
 NAMES = ["qwen2", "qwen2.5", "qwen3", "smolvlm", "internvl", "onevision"]
@@ -163,7 +163,7 @@ def test_each_frame_is_the_one_that_its_time_names_at_a_variable_rate(name):
     if name == "smolvlm":
         assert "six frames from a 0:00:09 [H:MM:SS] video" in text
         assert [int(line[:2]) for line in text.split("Frame from 00:")[1:]] == list(map(int, times))
-    [section] = model_row_sections(batch)
+    [section] = first_rows([batch])
     assert "6 frames" in section.cards[0].note and section.cards[0].image
 
 

@@ -17,7 +17,7 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.decoding import Header, read_header
 from wdspipe.media.timeline import Timeline
 from wdspipe.media.video_reading import probe
-from wdspipe.samples.members import content_of, kind_of
+from wdspipe.samples.members import EMBEDDED_IMAGES, content_of, embedded_image, kind_of
 from wdspipe.shards.members import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from wdspipe.shards.pickles.load import load_pickle, zipped_files
 from wdspipe.shards.pickles.objects import Refused
@@ -140,7 +140,13 @@ def one_line(value: Any) -> str | None:
     return None
 
 
-def bounded_json(value: Any, *, brief: bool = False) -> Any:
+def in_brief(suffix: str, member: Any, *, whole: bool = False) -> Any:
+    """What a member holds, with a line for each image or array. With `whole`, what is stored as JSON is not cut."""
+    is_json = isinstance(member, bytes) and kind_of(suffix) == "json"
+    return bounded_json(decode_member(suffix, member), brief=True, uncut=whole and is_json)
+
+
+def bounded_json(value: Any, *, brief: bool = False, uncut: bool = False) -> Any:
     """A value of bounded size that JSON can hold. With `brief`, images and arrays are their one line."""
     nodes = 0
 
@@ -159,10 +165,12 @@ def bounded_json(value: Any, *, brief: bool = False) -> Any:
             listed = item.size <= _LISTED_ELEMENTS and max(item.shape, default=0) <= _LISTED_ELEMENTS
             return _array_facts(item) | ({"values": convert(item.tolist(), level)} if listed else {})
         if isinstance(item, dict | list | tuple | set | frozenset):
-            room = max(_MOST_NODES - nodes, 0) if level < _MOST_LEVELS else 0
+            room = len(item) if uncut else max(_MOST_NODES - nodes, 0) if level < _MOST_LEVELS else 0
             rest = [f"{len(item) - room:,} more"] if len(item) > room else []
             if not isinstance(item, dict):
                 return [convert(inner, level + 1) for inner in islice(item, room)] + rest
+            if brief and EMBEDDED_IMAGES in item:
+                item = item | {EMBEDDED_IMAGES: _headers(item[EMBEDDED_IMAGES])}
             pairs = islice(item.items(), room)
             shown = {str(convert(name, level + 1)): convert(inner, level + 1) for name, inner in pairs}
             return shown | ({"...": rest[0]} if rest else {})
@@ -173,6 +181,16 @@ def bounded_json(value: Any, *, brief: bool = False) -> Any:
         return one_line(item) or str(item)
 
     return convert(value, 0)
+
+
+def _headers(encoded: Any) -> Any:
+    """Of an image in base64, or of each in a list."""
+    if isinstance(encoded, list):
+        return list(map(_headers, encoded))
+    try:
+        return read_header(embedded_image(encoded)) if encoded else encoded
+    except BadSample as error:
+        return str(error)
 
 
 def _array_facts(array: NDArray[Any]) -> dict[str, Any]:

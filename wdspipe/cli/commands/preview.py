@@ -94,11 +94,11 @@ def _rows(locations: list[str], reader: "Reader", chosen: Filter, count: int, se
     from wdspipe.inspect.preview.model_view import loader_rows
 
     sources = options.sources_in(locations)
-    sections, legend = loader_rows(sources, reader, chosen, count, seed=seed, mix_by=mix_by)
+    sections = loader_rows(sources, reader, chosen, count, seed=seed, mix_by=mix_by)
     tasks = " and ".join(dict.fromkeys(reader.training_of(source).name for source in sources))
     model = f"{'processor' if reader.processor else 'tokenizer'} {Path(str(reader.processor or reader.tokenizer)).name}"
     note = f"{counted(len(sections), 'row')} as the model gets them from {tasks}, with the {model}"
-    return Preview(_title(locations), note, sections, legend)
+    return Preview(_title(locations), note, sections)
 
 
 def _samples(locations: list[str], chosen: Filter, count: int, seed: int, whole: bool) -> Preview:

@@ -14,11 +14,11 @@ from wdspipe.cli.printing import format_bytes, has_colour, padded, plain, print_
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.choosing import find_key, find_position
 from wdspipe.inspect.extraction import member_bytes
-from wdspipe.inspect.preview.cards import colour_of
-from wdspipe.inspect.preview.stored_view import in_brief, pieces_of, problems_of
+from wdspipe.inspect.preview.cards import colour_of, pieces_of
+from wdspipe.inspect.preview.stored_view import problems_of
 from wdspipe.inspect.shown import RegionReader
 from wdspipe.inspect.text import shortened
-from wdspipe.inspect.values import bounded_json, decode_member
+from wdspipe.inspect.values import bounded_json, decode_member, in_brief
 from wdspipe.samples.members import members, size_of
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
@@ -167,7 +167,7 @@ def _marked(caption: str, phrases: Sequence[Region], *, lines: bool = False) -> 
         "\n".join(map(plain, piece.text.split("\n") if lines else [piece.text]))
         if piece.phrase is None
         else styled(form.format(piece.text), colour_of(piece.phrase), bold=True)
-        for piece in pieces_of(shortened(caption, _MOST_CHARACTERS), phrases)
+        for piece in pieces_of(shortened(caption, _MOST_CHARACTERS), (region.span for region in phrases))
     )
 
 

@@ -13,11 +13,11 @@ from wdspipe.curate.browser.additions import Additions
 from wdspipe.curate.results import as_text
 from wdspipe.curate.table import SampleTable, shard_names
 from wdspipe.errors import BadSample, DataError, NotFoundError
-from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, card_boxes, in_brief, problems_of
-from wdspipe.inspect.preview.strips import strip_of
+from wdspipe.inspect.preview.cards import card_boxes, strip_of
+from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, problems_of
 from wdspipe.inspect.shown import RegionReader, class_name_of, file_name_of, media_of, readable
 from wdspipe.inspect.text import shortened
-from wdspipe.inspect.values import bounded_json
+from wdspipe.inspect.values import bounded_json, in_brief
 from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_writing import playable
@@ -103,12 +103,12 @@ class Views:
             "name": shortened(file_name_of(sample), limits.characters),
             "class": class_name_of(sample, self._table.shards[number].classes),
             "is_conversation": sample.kind == "conversation",
-            "pieces": [[piece.text, piece.phrase] for piece in excerpt.pieces],
+            "pieces": _pieces(excerpt),
             "phrases": [shortened(region.phrase, _PHRASE_CHARACTERS) for region in regions],
             "first_predicted": len(excerpt.regions),
             "replies": replies and [(asked, excerpt.text(reply, limits.characters)) for asked, reply in replies],
             "figures": [[name, bounded_json(joined[name])] for name in joined if name.lower() in _FIGURES],
-            "media": excerpt.all_media,
+            "media": len(excerpt.all_media),
         }
         for at, (name, medium) in enumerate(excerpt.media):
             drawn = excerpt.first(card_boxes(regions, at), limits.boxes, "boxes")
@@ -128,7 +128,7 @@ class Views:
             card["problems"] = problems_of(stored)
             if conversation := readable(stored, "conversation"):
                 places = zip(conversation.turns, conversation.transcript().turns, strict=True)
-                card["turns"] = [[turn.role, _between(card["pieces"], *span)] for turn, span in places]
+                card["turns"] = [[turn.role, _pieces(excerpt, *span)] for turn, span in places]
         return card | {"cut": list(excerpt.cut)}
 
     def _shard_at(self, position: int) -> int:
@@ -164,14 +164,8 @@ def _jpeg(image: Image.Image) -> bytes:
     return encoded.getvalue()
 
 
-def _between(pieces: list[list[Any]], start: int, end: int) -> list[list[Any]]:
-    """The pieces of a stretch of their text."""
-    cut, reached = [], 0
-    for text, phrase in pieces:
-        if inside := text[max(start - reached, 0) : max(end - reached, 0)]:
-            cut.append([inside, phrase])
-        reached += len(text)
-    return cut
+def _pieces(excerpt: Excerpt, *stretch: int) -> list[tuple[str, int | None]]:
+    return [(piece.text, piece.phrase) for piece in excerpt.pieces(*stretch)]
 
 
 def _member_text(suffix: str, value: Any, excerpt: Excerpt) -> str:

@@ -6,10 +6,12 @@ import html
 import io
 from collections.abc import Iterable
 from importlib.resources import files
+from typing import Any
 
 from PIL import Image
 
 from wdspipe.inspect.preview.cards import Card, DrawnBox, Piece, Preview, Section, colour_of
+from wdspipe.inspect.preview.stored_view import stored_cards
 from wdspipe.inspect.text import plain, shortened
 
 _NAME_CHARACTERS = 200
@@ -34,8 +36,19 @@ def page(preview: Preview) -> str:
     )
 
 
-def fragment(preview: Preview) -> str:
-    """HTML for a notebook. It has no script, which notebooks would drop. Hovering works without one."""
+def fragment(value: Any) -> str | None:
+    """How a sample or a batch shows in a notebook. None for a batch with nothing to show, which then shows its text.
+
+    It has no script, which notebooks would drop. Hovering works without one.
+    """
+    if hasattr(value, "is_filler"):
+        from wdspipe.inspect.preview.model_view import batch_preview  # It needs torch, which a sample does not.
+
+        preview = batch_preview(value)
+    else:
+        preview = Preview("", "", [Section(stored_cards([value]))])
+    if preview is None:
+        return None
     return f'{_style(preview)}<div class="wds tex2jax_ignore mathjax_ignore">{_body(preview, "")}</div>'
 
 

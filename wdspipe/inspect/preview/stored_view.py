@@ -4,21 +4,18 @@ import json
 import sys
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
-from math import inf
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from wdspipe.errors import BadSample, UsageError
-from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, DrawnBox, Piece
-from wdspipe.inspect.preview.strips import strip_of
+from wdspipe.inspect.preview.cards import IMAGE_SIDE, Card, Piece, card_boxes, pieces_of, strip_of
 from wdspipe.inspect.shown import RegionReader, file_name_of, media_of
 from wdspipe.inspect.text import shortened
-from wdspipe.inspect.values import bounded_json, decode_member, one_line
+from wdspipe.inspect.values import in_brief
 from wdspipe.inspect.verify.findings import is_error
 from wdspipe.inspect.verify.sample_checks import check_sample
-from wdspipe.media.decoding import read_header
 from wdspipe.media.video import StoredVideo
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
-from wdspipe.samples.members import EMBEDDED_IMAGES, embedded_image, kind_of, members
+from wdspipe.samples.members import members
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample, as_sample
 from wdspipe.shards.members import TIMELINE
@@ -46,17 +43,20 @@ class Excerpt:
     """As much of a sample as some limits allow. `cut` names each kind of thing of which there is more.
 
     Attributes:
-        pieces: its text, cut at the phrases of its `regions`.
-        media: its images and then its videos, each after its name. `all_media` is how many it has.
+        media: its images and then its videos, each after its name. They are the first of `all_media`.
     """
 
     def __init__(self, sample: Sample, find: RegionReader, limits: Limits) -> None:
         self.limits = limits
         self.cut: dict[str, None] = {}
         text, self.regions = _with_phrases_listed(*find.with_text(sample))
-        self.pieces = pieces_of(self.text(text, limits.characters), self.regions)
-        media = media_of(sample)
-        self.media, self.all_media = self.first(media, limits.media, "images"), len(media)
+        self._text = self.text(text, limits.characters)
+        self.all_media = media_of(sample)
+        self.media = self.first(self.all_media, limits.media, "images")
+
+    def pieces(self, *stretch: int) -> list[Piece]:
+        """Its text, or that between a start and an end, cut at the phrases of its `regions`."""
+        return pieces_of(self._text, (region.span for region in self.regions), *stretch)
 
     def text(self, text: str, most: int, kind: str = "text") -> str:
         self.first(text, most, kind)
@@ -81,60 +81,8 @@ def _with_phrases_listed(text: str, regions: list[Region]) -> tuple[str, list[Re
     return text, placed
 
 
-def card_boxes(regions: Sequence[Region], image: int = 0) -> list[DrawnBox]:
-    """The boxes on one image. One whose corners are swapped cannot be drawn, and is among the problems."""
-    return [
-        DrawnBox((left, top, right, bottom), number)
-        for number, region in enumerate(regions)
-        for left, top, right, bottom in region.outlines().tolist()
-        if region.image == image and -inf < left <= right < inf and -inf < top <= bottom < inf
-    ]
-
-
-def pieces_of(text: str, regions: Sequence[Region]) -> list[Piece]:
-    """The text, cut at its phrases. Words that two phrases share go to the one that starts first."""
-    pieces, reached = [], 0
-    for number, region in enumerate(regions):
-        start, end = region.span or (0, 0)
-        start = max(start, reached)
-        if start < end <= len(text):
-            pieces += [Piece(text[reached:start]), Piece(text[start:end], number)]
-            reached = end
-    return [piece for piece in [*pieces, Piece(text[reached:])] if piece.text]
-
-
 def problems_of(sample: Sample, decoded: Container[str] = ()) -> list[str]:
     return [f"{problem}: {detail}" for problem, detail in check_sample(sample, decoded) if is_error(problem)]
-
-
-def in_brief(suffix: str, member: Any, *, whole: bool = False) -> Any:
-    """What a member holds, as JSON of bounded size with a line for each image or array. Raises `BadSample`.
-
-    With `whole`, what is stored as JSON keeps its size.
-    """
-    value, is_json = decode_member(suffix, member), isinstance(member, bytes) and kind_of(suffix) == "json"
-    return _without_image_data(value if whole and is_json else bounded_json(value, brief=True))
-
-
-def _without_image_data(value: Any) -> Any:
-    """A `json` member's value, with a line in place of each image's base64."""
-    if isinstance(value, list):
-        return list(map(_without_image_data, value))
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: _described(inner) if name == EMBEDDED_IMAGES else _without_image_data(inner)
-        for name, inner in value.items()
-    }
-
-
-def _described(encoded: Any) -> Any:
-    if isinstance(encoded, list):
-        return list(map(_described, encoded))
-    try:
-        return one_line(read_header(embedded_image(encoded))) if encoded else encoded
-    except BadSample as error:
-        return str(error)
 
 
 def stored_cards(samples: Iterable[RawSample], *, whole: bool = False) -> list[Card]:
@@ -145,7 +93,7 @@ def stored_cards(samples: Iterable[RawSample], *, whole: bool = False) -> list[C
 
 def _cards(sample: Sample, find: RegionReader, limits: Limits) -> list[Card]:
     excerpt = Excerpt(sample, find, limits)
-    first = Card(sample.key, pieces=excerpt.pieces, name=file_name_of(sample), boxes=card_boxes(excerpt.regions))
+    first = Card(sample.key, pieces=excerpt.pieces(), name=file_name_of(sample), boxes=card_boxes(excerpt.regions))
     cards, shown = [first], {BOXES, SPANS, LOGITS, None if sample.kind == "conversation" else sample.caption_member}
     cards += [Card(f"{sample.key}: {name}") for name, _ in excerpt.media[1:]]
     decoded = set()
@@ -159,9 +107,9 @@ def _cards(sample: Sample, find: RegionReader, limits: Limits) -> list[Card]:
                 card.image, card.boxes = medium.thumbnail(IMAGE_SIDE), card_boxes(excerpt.regions, number)
                 decoded.add(name)
     first.problems = problems_of(sample, decoded)
-    if (images := excerpt.all_media - len(sample.video_members)) > 1:
+    if (images := len(excerpt.all_media) - len(sample.video_members)) > 1:
         first.note += f", 1 of {images:,} images"
-    shown |= {name + TIMELINE if isinstance(one, StoredVideo) else name for name, one in media_of(sample)}
+    shown |= {name + TIMELINE if isinstance(one, StoredVideo) else name for name, one in excerpt.all_media}
     for suffix in excerpt.first([name for name in members(sample) if name not in shown], limits.members, "members"):
         with suppress(BadSample):
             value = in_brief(suffix, sample[suffix], whole=limits is WHOLE)
