@@ -172,10 +172,15 @@ def token_counts(source: str, out: str) -> None:
 
 
 def first_rows(source: str, out: str) -> None:
-    made = hf.AutoProcessor.from_pretrained(SMOLVLM)
-    for _, sample in zip(range(4), streamed(source), strict=False):
+    """Sixteen samples, which fill the four rows of `preview`, with a picture of the tiles that the model gets."""
+    made, sheet = hf.AutoProcessor.from_pretrained(SMOLVLM), Image.new("RGB", (17 * 96, 16 * 96))
+    for row, sample in zip(range(16), streamed(source), strict=False):
         inputs = made([by_hand.opened(sample).convert("RGB")], made.apply_chat_template(_turns(sample)))
         print(made.decode(inputs["input_ids"][0]))
+        for column, tile in enumerate(np.asarray(inputs["pixel_values"][0])):
+            pixels = (tile.transpose(1, 2, 0) * 127.5 + 127.5).astype(np.uint8)
+            sheet.paste(Image.fromarray(pixels).resize((96, 96)), (column * 96, row * 96))
+    sheet.save(f"{out}.png")
 
 
 def train(source: str, out: str) -> None:

@@ -40,8 +40,6 @@ from tools.benchmarks.plain_work import tokenizer
 from tools.example.generate_boxes import command
 from wdspipe.convert import convert
 
-TIMES = 1, 10
-
 
 class Row(NamedTuple):
     name: str
@@ -49,6 +47,8 @@ class Row(NamedTuple):
     """A function of `everyday_inputs`, and a path in its folder. After `store:` it is served over HTTP."""
     ours: Job
     rival: Job
+    times: tuple[int, int] = 1, 10
+    """The two inputs, as multiples of the source's smallest size."""
 
 
 def cli(line: str, source: str, rival: Job) -> Row:
@@ -182,6 +182,14 @@ ROWS = [
     ),
 ]
 
+# At ten times their smallest size these take half a second, most of it in starting Python's modules.
+_BRIEF = "conversations/raw/llava.json", "crowds/raw/instances.json", "clips/raw"
+ROWS += [
+    row._replace(name="convert, more", times=(10, 100))
+    for row in ROWS
+    if row.name == "convert" and row.source in _BRIEF
+]
+
 
 def run(bench: Bench) -> None:
     torch.set_num_threads(1)
@@ -215,7 +223,7 @@ def _measure(bench: Bench, row: Row, store: str) -> dict[str, list[float]]:
     is_served, _, path = row.source.rpartition(":")
     name, _, inside = path.partition("/")
     taken: dict[str, list[float]] = {}
-    for times in TIMES * bench.repeats:
+    for times in row.times * bench.repeats:
         folder = built(bench, name, times)
         source = f"{store}/{folder.relative_to(bench.scratch)}/{inside}" if is_served else str(folder / inside)
         for who, job in ("wdspipe", row.ours), ("its rival", row.rival):
