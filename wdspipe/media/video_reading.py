@@ -20,7 +20,7 @@ from wdspipe.media.decoding import Pixels
 from wdspipe.media.geometry import Size, View
 from wdspipe.media.image import StoredImage
 from wdspipe.media.timeline import ROUNDING, UNREADABLE, Timeline, Times, check_frames, check_size
-from wdspipe.media.video_containers import stated_length
+from wdspipe.media.video_containers import container_of, stated_length
 
 STILLS = "wdspipe stills"
 """The name of a track whose frames are upright JPEGs."""
@@ -37,7 +37,7 @@ def pyav() -> Any:
 
 
 @contextmanager
-def opened(data: bytes) -> Iterator[Any]:
+def opened(data: bytes, **options: str) -> Iterator[Any]:
     """The file's video stream. What FFmpeg raises while it is open becomes `BadSample`."""
     av = pyav()
     if not data:
@@ -46,7 +46,7 @@ def opened(data: bytes) -> Iterator[Any]:
     # Before version 19, which dropped this argument, a title that is not UTF-8 would cost the video.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        container = av.open(io.BytesIO(data), "r", options=_ONLY_THIS_FILE | bound, **lenient)
+        container = av.open(io.BytesIO(data), "r", options=_ONLY_THIS_FILE | bound | options, **lenient)
     except (av.FFmpegError, OSError, ValueError):
         raise BadSample(UNREADABLE, "it is not a file of MP4, MOV, MKV, WebM, AVI, TS or FLV, or is cut") from None
     try:
@@ -64,7 +64,8 @@ def probe(data: bytes) -> Timeline:
     """Walk the packets once. The first frame is decoded, since it alone tells the size and the rotation."""
     if (stated := stated_length(data)) > len(data):
         raise BadSample(UNREADABLE, f"it is cut: it has {len(data):,} of its {stated:,} bytes")
-    with opened(data) as stream:
+    # On opening, FFmpeg would decode that frame too, to learn what an MP4's tables say anyway.
+    with opened(data, skip_frame="all" if container_of(data) == "mp4" else "default") as stream:
         is_open_ended = stream.container.format.name == "mpegts"
         stamps, size, first_keyframe = [], None, None
         unit, last_length = float(stream.time_base), (-np.inf, 0)
