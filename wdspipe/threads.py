@@ -3,18 +3,25 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_thread = threading.local()
 
-def in_background(action: Callable[[], R], name: str = "wdspipe") -> "Future[R]":
+
+def in_background(
+    action: Callable[[], R], name: str = "wdspipe", *, unwanted: threading.Event | None = None
+) -> "Future[R]":
+    """Once `unwanted` is set, the call ends at its next `check_wanted`, and so do the calls that it has begun."""
     future: Future[R] = Future()
+    unwanted = unwanted or getattr(_thread, "unwanted", None)
 
     def run() -> None:
+        _thread.unwanted = unwanted
         try:
             future.set_result(action())
         except BaseException as error:
@@ -22,6 +29,12 @@ def in_background(action: Callable[[], R], name: str = "wdspipe") -> "Future[R]"
 
     threading.Thread(target=run, daemon=True, name=name).start()
     return future
+
+
+def check_wanted() -> None:
+    """Raise `CancelledError` if nobody waits for this thread's result any more."""
+    if (unwanted := getattr(_thread, "unwanted", None)) and unwanted.is_set():
+        raise CancelledError
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

@@ -1,7 +1,6 @@
 """`Storage`: one way to read any location."""
 
 import copy
-import errno
 import glob
 import io
 import os
@@ -12,9 +11,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError, UsageError, check_count
+from wdspipe.errors import NotFoundError, OutageError, UsageError, check_count
 from wdspipe.storage import urls
-from wdspipe.storage.failures import Interrupted, Unavailable, check_open_files
+from wdspipe.storage.failures import Interrupted, local_error
 from wdspipe.storage.remote import Remote
 from wdspipe.storage.spans import SPARE_SHARE, ByteSpan, ReadRange, read_spans
 from wdspipe.storage.streams import ChangedError, Pin, Version
@@ -26,8 +25,6 @@ _LOCAL_BUFFER_BYTES = 1 << 17
 _REMOTE_BUFFER_BYTES = 1 << 18
 _FRESH_SECONDS = 60
 """How long positional reads rely on a cached copy before they ask whether the file has been replaced."""
-_NO_FILE_ERRORS = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ESPIPE)
-"""The name is not that of a plain file. Any other error may be a mount's, each kind of which has its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,7 +273,7 @@ def _read_at(descriptor: int, path: str, offset: int, size: int) -> bytes:
     try:
         return os.pread(descriptor, size, offset)
     except OSError as error:
-        raise _local_error(error, path) from None
+        raise local_error(error, path) from None
 
 
 @contextmanager
@@ -284,13 +281,4 @@ def _local_errors(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _local_error(error, path) from None
-
-
-def _local_error(error: OSError, path: str) -> StorageError:
-    check_open_files(error, path)
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return NotFoundError(f"{path} does not exist")
-    if isinstance(error, PermissionError):
-        return DeniedError(f"{path}: {error.strerror}")
-    return (StorageError if error.errno in _NO_FILE_ERRORS else Unavailable)(f"{path}: {error.strerror}")
+        raise local_error(error, path) from None

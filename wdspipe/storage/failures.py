@@ -2,9 +2,8 @@
 
 import errno
 import re
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError, UsageError, WdspipeError
@@ -13,26 +12,20 @@ from wdspipe.storage import urls
 MOUNT_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 """How a file system on a network says that it is down."""
 
+_NO_FILE_ERRORS = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ESPIPE)
+"""The name is not that of a plain file. Any other error may be a mount's, each kind of which has its own."""
 _PASSING_STATUSES = (408, 421, 425, 429)
 _LASTING_STATUSES = (501, 505)
-_PASSING_TYPES = {
-    "builtins": "ConnectionError TimeoutError",
-    "asyncio": "TimeoutError",
-    "http.client": "IncompleteRead",
-    "requests.exceptions": "ConnectionError Timeout ChunkedEncodingError",
-    "urllib3.exceptions": "ProtocolError TimeoutError",
-    "httpx": "TransportError",
-    "httpx2": "TransportError",
-    "aiohttp": "ClientConnectionError ClientPayloadError",
-    "botocore.exceptions": "ConnectionError HTTPClientError IncompleteReadError",
-}
-"""Exceptions by their modules. No client is imported for this: one that is not loaded has raised nothing."""
-_DENIED_TYPES = {
-    "botocore.exceptions": "NoCredentialsError PartialCredentialsError",
-    "google.auth.exceptions": "DefaultCredentialsError",
-    "azure.core.exceptions": "ClientAuthenticationError",
-    "huggingface_hub.utils": "GatedRepoError",
-}
+_PASSING_TYPES = set(
+    "ConnectionError TimeoutError Timeout IncompleteRead IncompleteReadError ChunkedEncodingError ProtocolError "
+    "TransportError ClientConnectionError ClientPayloadError HTTPClientError".split()
+)
+"""Of Python, requests, urllib3, httpx, aiohttp and botocore. They go by name, so that no client is imported."""
+_DENIED_TYPES = set(
+    "NoCredentialsError PartialCredentialsError DefaultCredentialsError "
+    "ClientAuthenticationError GatedRepoError".split()
+)
+"""Of botocore, Google's and Azure's clients, and the Hub."""
 _REMEDIES = {
     "hf": "run `hf auth login` or set HF_TOKEN, with an account that has access and has accepted any terms",
     "http": "renew its signature, or give credentials in Storage(options={'headers': ...})",
@@ -68,16 +61,26 @@ class LockedOut(OutageError, DeniedError):
     """A file that stayed refused for as long as it was waited for."""
 
 
+def local_error(error: OSError, path: str) -> StorageError:
+    """The meaning of a failure on this machine, at opening or in mid-read."""
+    check_open_files(error, path)
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return NotFoundError(f"{path} does not exist")
+    if isinstance(error, PermissionError):
+        return DeniedError(f"{path}: {error.strerror}")
+    return (StorageError if error.errno in _NO_FILE_ERRORS else Unavailable)(f"{path}: {error.strerror}")
+
+
 def from_status(status: int, answer: str, headers: Mapping[str, str], url: str) -> Exception:
     """The meaning of an HTTP status that is no success. `answer` is the store's own words."""
     if status in _PASSING_STATUSES or (status >= 500 and status not in _LASTING_STATUSES):
         return Interrupted(answer, wait=_asked_wait({name.lower(): value for name, value in headers.items()}, status))
     if status in (401, 403, 407):
-        return denied(url, answer)
+        return _denied(url, answer)
     return (NotFoundError if status in (404, 410) else RefusedError)(f"{urls.redact(url)}: {answer}")
 
 
-def denied(url: str, answer: str) -> DeniedError:
+def _denied(url: str, answer: str) -> DeniedError:
     remedy = _REMEDIES.get(urls.scheme(url), "check the credentials, which Storage(options=...) can give")
     return DeniedError(f"{urls.redact(url)}: {answer.rstrip('.')}; {remedy}")
 
@@ -88,25 +91,21 @@ def translate(error: Exception, url: str, options: Mapping[str, Any] | None = No
         return error
     check_open_files(error, url)
     answer = shown(f"{type(error).__name__}: {error}", options)
-    chain = list(_causes(error))
-    status, headers = next(filter(None, map(_status_of, chain)), (None, {}))
-    is_denied = _is_among(chain, _DENIED_TYPES)
-    if _is_among(chain, {"huggingface_hub.utils": "RepositoryNotFoundError"}) and not is_denied:
-        # The Hub hides a private repository.
-        return denied(url, "there is no such repository, or it is private") if status != 404 else _absent(url)
-    if is_denied or isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
-        return denied(url, answer)  # The last is how gcsfs says 403.
+    types = _type_names(error)
+    status, headers = next(filter(None, map(_status_of, _causes(error))), (None, {}))
+    if types & _DENIED_TYPES or isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
+        return _denied(url, answer)  # The last is how gcsfs says 403.
+    if "RepositoryNotFoundError" in types and status != 404:  # The Hub hides a private repository.
+        return _denied(url, "there is no such repository, or it is private")
     if isinstance(error, ValueError) and str(error).startswith("Bad Request"):
         return RefusedError(f"{urls.redact(url)}: {answer}")
     if is_untrusted(error):
-        return UsageError(f"{urls.redact(url)}: {shown(str(chain[-1]), options)}")
-    if status is not None and status != 404 and "RequestTimeout" not in f"{chain[-1]}":  # S3 calls that a 400.
+        return UsageError(f"{urls.redact(url)}: {shown(innermost(error), options)}")
+    if status is not None and status != 404 and "RequestTimeout" not in innermost(error):  # S3 calls that a 400.
         return from_status(status, answer, headers, url)
     if isinstance(error, FileNotFoundError) or status == 404:
-        return _absent(url)
-    if status is not None or _is_among(chain, _PASSING_TYPES):
-        return Interrupted(answer)
-    return None
+        return NotFoundError(f"{urls.redact(url)} does not exist")
+    return Interrupted(answer) if status is not None or types & _PASSING_TYPES else None
 
 
 def meaning_of(error: Exception, url: str, options: Mapping[str, Any]) -> Exception:
@@ -122,7 +121,7 @@ def check_open_files(error: BaseException, url: str) -> None:
 
 def is_untrusted(error: BaseException) -> bool:
     """Whether a server's certificate failed its check, which no waiting mends."""
-    return _is_among(list(_causes(error)), {"ssl": "SSLCertVerificationError"})
+    return "SSLCertVerificationError" in _type_names(error)
 
 
 def shown(text: str, options: Mapping[str, Any] | None) -> str:
@@ -135,14 +134,9 @@ def innermost(error: BaseException) -> str:
     return str(cause) or type(cause).__name__
 
 
-def _absent(url: str) -> NotFoundError:
-    return NotFoundError(f"{urls.redact(url)} does not exist")
-
-
-def _is_among(errors: Sequence[BaseException], types: Mapping[str, str]) -> bool:
-    """Whether any of the errors has one of these types."""
-    loaded = [getattr(sys.modules.get(module), name, ()) for module, names in types.items() for name in names.split()]
-    return any(isinstance(error, tuple(loaded)) for error in errors)
+def _type_names(error: BaseException) -> set[str]:
+    """Of the error and its causes, with their base classes."""
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -156,7 +150,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 def _status_of(error: BaseException) -> tuple[int, Mapping[str, str]] | None:
     """The HTTP status and headers, where botocore, requests, httpx, aiohttp, Azure's client and gcsfs keep them."""
-    if _is_among([error], {"aiohttp.http_exceptions": "HttpProcessingError"}):
+    if type(error).__module__ == "aiohttp.http_exceptions":
         return None  # aiohttp gives the code 400 to a reply that was cut.
     response = getattr(error, "response", None)
     if isinstance(response, Mapping):

@@ -13,6 +13,7 @@ from wdspipe import limits
 from wdspipe.errors import OutageError
 from wdspipe.storage import urls
 from wdspipe.storage.failures import Interrupted
+from wdspipe.threads import check_wanted
 
 T = TypeVar("T")
 
@@ -60,6 +61,7 @@ class _Clock:
             self._busy_until = max(self._busy_until, now + seconds)
             self.waits = Waits(self.waits.retries + 1, self.waits.seconds + added)
         time.sleep(seconds)
+        check_wanted()
 
     def may_warn(self, url: str) -> bool:
         """Once a minute for each store, however many threads wait for it."""
@@ -123,6 +125,7 @@ class Patience:
         self, cause: str, *, asked: float | None = None, advice: str = "", outage: type[OutageError] = OutageError
     ) -> None:
         """Sleep until the next try, for at least the seconds that the store `asked` for, or else raise `outage`."""
+        check_wanted()
         if not self.failures:
             self.began = time.monotonic()
         self.failures += 1
