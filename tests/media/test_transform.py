@@ -13,8 +13,7 @@ import wdspipe
 from tests.support import picture
 from wdspipe.media import memory, rendering
 from wdspipe.media.image import StoredImage
-from wdspipe.media.processors import as_route
-from wdspipe.media.transform import CLIP_MEAN, CLIP_STD
+from wdspipe.media.transform import CLIP_MEAN, CLIP_STD, as_route
 
 GEOMETRIES = [{}, {"crop": "center"}, {"crop": "random"}, {"letterbox": True}]
 

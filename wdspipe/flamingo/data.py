@@ -12,7 +12,7 @@ from wdspipe.flamingo.arguments import LOADER_OPTIONS, Arguments
 from wdspipe.flamingo.dataset_types import COVLM, OPEN_FLAMINGO, PUBLISHED_COVLM, Dialect
 from wdspipe.flamingo.epochs import DataInfo, TrainerLoader, epoch_batches
 from wdspipe.loading.ranks import is_distributed
-from wdspipe.media.processors import ImageProcessor
+from wdspipe.media.transform import ImageProcessor
 from wdspipe.samples.markers import FLAMINGO_MARKERS, IMAGE
 from wdspipe.tasks.tokens.interleaved import ADD_FLAMINGO_MARKERS
 from wdspipe.tasks.vocabulary import ADD_MARKERS, added_tokens

@@ -6,7 +6,7 @@ from functools import partial
 from inspect import Parameter, signature
 from typing import Any
 
-from wdspipe.media.processors import ImageProcessor
+from wdspipe.media.transform import ImageProcessor
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.documents import solver
 from wdspipe.tasks.task import Task

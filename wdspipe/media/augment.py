@@ -12,10 +12,10 @@ from PIL import Image
 
 from wdspipe.errors import Skip, UsageError, check_probability, users_fault
 from wdspipe.fingerprint import fingerprint_of
-from wdspipe.media.altered import AlteredImage
 from wdspipe.media.boxes import Boxes
 from wdspipe.media.decoding import Pixels
 from wdspipe.media.geometry import Size, View
+from wdspipe.media.image import AlteredImage
 from wdspipe.media.medium import Medium
 
 

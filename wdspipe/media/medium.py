@@ -7,16 +7,17 @@ So a sample's length and its regions are known before anything is decoded.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from wdspipe.media.decoding import Pixels
 from wdspipe.media.geometry import Size, View
-from wdspipe.media.rendering import BICUBIC, BLACK, Colour, render_pil
+from wdspipe.media.rendering import BICUBIC, BLACK, Colour, render_pil, render_pixels
 
 
 class Medium(ABC):
@@ -39,7 +40,6 @@ class Medium(ABC):
     def size(self) -> Size:
         """Width and height when upright, from the header alone."""
 
-    @abstractmethod
     def render(
         self, views: Sequence[View], *, border: Colour = BLACK, resample: Image.Resampling = BICUBIC
     ) -> list[Pixels]:
@@ -47,6 +47,8 @@ class Medium(ABC):
 
         The results may be read-only and not contiguous.
         """
+        pixels = np.asarray(self.decode())
+        return [render_pixels(pixels, self.size, view, border, resample) for view in views]
 
     @abstractmethod
     def decode(self, *, at_least: Size | None = None) -> Image.Image:
@@ -78,17 +80,20 @@ class Medium(ABC):
 class Plan:
     """What one medium is to become, with every random choice made. Regions follow its `region_view`.
 
-    A subclass that makes its pixels in another way, or cuts them into tiles, has its own `load`.
-
     Attributes:
         border: the colour of what the medium leaves empty in the frame.
         notes: what `stats()` counts of it, such as "flip withheld".
+        exact: decode at full size and scale with Pillow, which takes about twice as long.
+        make: gives the pixels, where they are made in another way or cut into tiles.
     """
 
     medium: Medium
     view: View
     border: Colour = BLACK
-    notes: Sequence[str] = field(default=(), kw_only=True)
+    _: KW_ONLY
+    notes: Sequence[str] = ()
+    exact: bool = False
+    make: Callable[[], NDArray[Any]] | None = None
 
     @property
     def region_view(self) -> View:
@@ -96,12 +101,8 @@ class Plan:
 
     def load(self) -> NDArray[Any]:
         """uint8 `[3, height, width]`: a quarter of the floats' size, for the way to the trainer."""
+        if self.make:
+            return self.make()
+        if self.exact:
+            return render_pil(self.medium.decode(), self.view, border=self.border).transpose(2, 0, 1)
         return self.medium.render([self.view], border=self.border)[0].transpose(2, 0, 1)
-
-
-@dataclass(slots=True)
-class ExactPlan(Plan):
-    """Decodes at full size and scales with Pillow, which takes about twice as long."""
-
-    def load(self) -> NDArray[Any]:
-        return render_pil(self.medium.decode(), self.view, border=self.border).transpose(2, 0, 1)

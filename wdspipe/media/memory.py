@@ -41,6 +41,14 @@ def joined(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(arrays, out=result))
 
 
+def stacked(arrays: Sequence[NDArray[Any]]) -> torch.Tensor:
+    """A contiguous tensor, whatever the arrays' strides."""
+    result = empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
+    for place, array in zip(result, arrays, strict=True):
+        place[:] = array
+    return torch.from_numpy(result)
+
+
 @contextmanager
 def taken_from(source: Callable[[int], Bytes | None]) -> Iterator[None]:
     """Within the block, `empty` first asks `source` for its bytes."""

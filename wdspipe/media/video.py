@@ -11,9 +11,8 @@ from PIL import Image
 from wdspipe import limits
 from wdspipe.errors import BadSample, UsageError, check_count
 from wdspipe.media.decoding import Pixels
-from wdspipe.media.geometry import Size, View
+from wdspipe.media.geometry import Size
 from wdspipe.media.medium import Medium
-from wdspipe.media.rendering import BICUBIC, BLACK, Colour, render_pixels
 from wdspipe.media.timeline import Numbers, Timeline, Times
 from wdspipe.media.video_containers import outline
 from wdspipe.media.video_reading import decode, probe
@@ -96,12 +95,6 @@ class StoredVideo(Medium):
             scaled = pixels if exactly is None else Image.fromarray(pixels).resize(size, exactly)
             frames[places == place] = np.asarray(scaled)
         return frames
-
-    def render(
-        self, views: Sequence[View], *, border: Colour = BLACK, resample: Image.Resampling = BICUBIC
-    ) -> list[Pixels]:
-        pixels = np.asarray(self.decode())
-        return [render_pixels(pixels, self.size, view, border, resample) for view in views]
 
     def decode(self, *, at_least: Size | None = None) -> Image.Image:
         return Image.fromarray(self.take(np.array([len(self.timeline) // 2]), self.size)[0])

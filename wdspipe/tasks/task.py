@@ -123,6 +123,11 @@ class Task(ABC, Generic[Item, Result]):
         return {}
 
 
+def attributes(task: Task[Any, Any], *names: str) -> dict[str, Any]:
+    """For `settings`, where those are the task's own options."""
+    return {name: getattr(task, name) for name in names}
+
+
 def overrides(task: Task[Any, Any], method: str) -> bool:
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 

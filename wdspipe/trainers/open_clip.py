@@ -18,8 +18,7 @@ from wdspipe.flamingo.arguments import LOADER_OPTIONS, Arguments
 from wdspipe.flamingo.epochs import DataInfo, TrainerLoader, epoch_batches
 from wdspipe.flamingo.shards import weighted
 from wdspipe.loading.loader import Loader
-from wdspipe.media.processors import ImageProcessor, as_route
-from wdspipe.media.route import Route
+from wdspipe.media.transform import ImageProcessor, Route, as_route
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.members import IMAGE_MEMBERS
 from wdspipe.samples.sample import Sample, caption_of

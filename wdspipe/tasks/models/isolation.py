@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from wdspipe.errors import UsageError
+from wdspipe.tasks.items import Ids
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.rows import Layout, Rows
 
@@ -89,9 +90,19 @@ class Isolation:
             inputs["seq_idx"] = (layout.segments() - 1).int()
         elif self.bounds_reach_tower and len(positions) == 1:
             return inputs
-        bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
-        ends, longest = torch.from_numpy(bounds), int(np.diff(bounds).max())
-        return inputs | {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+        return inputs | sample_bounds(positions)
+
+
+def sample_bounds(positions: Ids) -> dict[str, Any]:
+    """Where samples end, for flash attention. Each begins at a position of 0."""
+    bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+    ends, longest = torch.from_numpy(bounds), int(np.diff(bounds).max())
+    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+
+
+def recurrent_layers(text_config: Any) -> set[str]:
+    """A language model's types of layer that are not attention, and so may carry a state from sample to sample."""
+    return set(getattr(text_config, "layer_types", None) or ()) - _ATTENTION
 
 
 def with_three_axes(batch: ModelBatch) -> torch.Tensor:
@@ -141,7 +152,7 @@ def isolation_of(config: Any) -> Isolation:
         raise CannotPackError(f"the language model, {text.model_type}, is not known to keep them apart")
     if not getattr(text, "is_causal", True):
         raise CannotPackError("the language model attends both ways, across the whole row")
-    layers = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
+    layers = recurrent_layers(text)
     for layer in sorted(layers):
         if layer not in _KERNELS:
             raise CannotPackError(f"the model's {layer} layers are not known to keep them apart")

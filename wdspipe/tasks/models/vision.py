@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -14,25 +13,15 @@ from PIL import Image
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.media import memory
-from wdspipe.media.altered import AlteredImage
 from wdspipe.media.decoding import Pixels
 from wdspipe.media.geometry import Size, View
+from wdspipe.media.image import AlteredImage
 from wdspipe.media.medium import Medium, Plan
 from wdspipe.media.normalization import Normalization
 from wdspipe.media.rendering import BLACK, Colour
 from wdspipe.tasks.items import Ids, ImageBlock, Tiling
 from wdspipe.tasks.models.batch import ModelBatch, entries_of
 from wdspipe.tasks.vocabulary import Vocabulary, added_tokens
-
-
-@dataclass(slots=True, kw_only=True)
-class _Tiles(Plan):
-    """A plan whose pixels a `Vision` makes."""
-
-    make: "partial[NDArray[Any]]"
-
-    def load(self) -> NDArray[Any]:
-        return self.make(self.medium)
 
 
 class Vision(ABC):
@@ -88,8 +77,8 @@ class Vision(ABC):
 
     def plan(self, medium: Medium, tiling: Tiling, *, exact: bool) -> ImageBlock:
         """With `exact`, the image processor itself will make the pixels."""
-        make = partial(self._by_processor if exact else self.pixels, tiling=tiling)
-        return ImageBlock(self.ids(tiling), tiling, _Tiles(medium, tiling.view, self.border, make=make))
+        make = partial(self._by_processor if exact else self.pixels, medium, tiling)
+        return ImageBlock(self.ids(tiling), tiling, Plan(medium, tiling.view, self.border, make=make))
 
     def check_follows_regions(self) -> None:  # noqa: B027
         """Raises `UsageError` if a tiling's view cannot be trusted to move regions."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wdspipe.media.processors import ImageProcessor, as_route
+from wdspipe.media.transform import ImageProcessor, as_route
 from wdspipe.samples import markers
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.encoding import Guard

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from wdspipe.errors import UsageError, check_count
 from wdspipe.media.medium import Plan
-from wdspipe.media.processors import ImageProcessor
+from wdspipe.media.transform import ImageProcessor
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.markers import END_OF_IMAGE, IMAGE
 from wdspipe.samples.members import IMAGE_MEMBERS
@@ -18,10 +19,12 @@ from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.encoding import encode, learned, shortened
 from wdspipe.tasks.items import Tokenized
+from wdspipe.tasks.task import attributes
 from wdspipe.tasks.tokens.batch import ImageTokenTask
 from wdspipe.tasks.vocabulary import Vocabulary
 
 
+@dataclass(eq=False, repr=False)
 class Captions(ImageTokenTask[TokenBatch]):
     """Each sample becomes `BOS [image] PAD*image_tokens [endofimage] caption`, cut to `max_length`.
 
@@ -35,32 +38,27 @@ class Captions(ImageTokenTask[TokenBatch]):
         eos_per_sample: end every sample with EOS, and not only a row's last, and hide its first token's label.
     """
 
-    members: frozenset[str] | None = IMAGE_MEMBERS | {"txt"}
-    _markers: Sequence[str] = (IMAGE, END_OF_IMAGE)
+    members = IMAGE_MEMBERS | {"txt"}
+    _markers: ClassVar[Sequence[str]] = (IMAGE, END_OF_IMAGE)
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        max_length: int = 608,
-        image_tokens: int = 256,
-        images: ImageProcessor | None = None,
-        *,
-        single: bool = False,
-        segments: bool = False,
-        eos_per_sample: bool = False,
-    ) -> None:
-        check_count("max_length", max_length)
-        check_count("image_tokens", image_tokens)
-        super().__init__(Vocabulary(tokenizer, self._markers), images)
-        self._row_length = int(max_length)
-        self._image_tokens = int(image_tokens)
-        self._single = single
-        self._segments = segments
-        self._eos_per_sample = eos_per_sample
-        self._room = self._row_length - 1 if eos_per_sample else self._row_length
-        self.max_length = None if single else self._row_length
-        ids, pad = self._vocabulary.marker_ids, self._vocabulary.pad
-        self._opening = np.array([self._vocabulary.bos, ids[IMAGE], *[pad] * image_tokens, ids[END_OF_IMAGE]], np.int64)
+    tokenizer: Any
+    max_length: int | None = 608
+    image_tokens: int = 256
+    images: ImageProcessor | None = None
+    _: KW_ONLY
+    single: bool = False
+    segments: bool = False
+    eos_per_sample: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("max_length", self.max_length)
+        check_count("image_tokens", self.image_tokens)
+        super().__init__(Vocabulary(self.tokenizer, self._markers), self.images)
+        self._row_length = int(cast(int, self.max_length))
+        self._room = self._row_length - 1 if self.eos_per_sample else self._row_length
+        self.max_length = None if self.single else self._row_length
+        ids, slots = self._vocabulary.marker_ids, [self._vocabulary.pad] * self.image_tokens
+        self._opening = np.array([self._vocabulary.bos, ids[IMAGE], *slots, ids[END_OF_IMAGE]], np.int64)
         self._check_room()
 
     def prepare(self, sample: RawSample, rng: np.random.Generator) -> Tokenized:
@@ -73,27 +71,21 @@ class Captions(ImageTokenTask[TokenBatch]):
         return self._ended(item)
 
     def collate(self, rows: list[list[Tokenized]]) -> TokenBatch:
-        ends_row = not self._single and not self._eos_per_sample
-        return self._batch(rows, self._row_length, eos=ends_row, segments=self._segments)
+        ends_row = not self.single and not self.eos_per_sample
+        return self._batch(rows, self._row_length, eos=ends_row, segments=self.segments)
 
     def batch_shape(self) -> Any:
-        tokens = self._vocabulary.digest, self._row_length, self._image_tokens
-        return tokens, self._images, self._single, self._segments, self._eos_per_sample
+        tokens = self._vocabulary.digest, self._row_length, self.image_tokens
+        return tokens, self._images, self.single, self.segments, self.eos_per_sample
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "eos_per_sample": self._eos_per_sample,
-            "tokenizer": self._vocabulary.digest,
-            "max_length": self._row_length,
-            "image_tokens": self._image_tokens,
-            "single": self._single,
-            **self._images.settings(),
-        }
+        tokens = {"tokenizer": self._vocabulary.digest, "max_length": self._row_length}
+        return tokens | attributes(self, "eos_per_sample", "image_tokens", "single") | self._images.settings()
 
     def _check_room(self) -> None:
         if self._room < len(self._opening):
             raise UsageError(
-                f"a row of {self._row_length} tokens cannot hold an image of {self._image_tokens} with BOS and its "
+                f"a row of {self._row_length} tokens cannot hold an image of {self.image_tokens} with BOS and its "
                 f"two markers: raise max_length above {len(self._opening)}, or lower image_tokens"
             )
 
@@ -105,7 +97,7 @@ class Captions(ImageTokenTask[TokenBatch]):
 
     def _ended(self, item: Tokenized) -> Tokenized:
         """With `eos_per_sample`, the item with its EOS. The sample before it is not taught to predict its BOS."""
-        if not self._eos_per_sample:
+        if not self.eos_per_sample:
             return item
         item.learned[0] = False
         return item.followed_by([self._vocabulary.eos])

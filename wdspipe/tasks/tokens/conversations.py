@@ -33,7 +33,8 @@ class Conversations(Captions):
     than a row is cut, and loses the images beyond the cut. The arguments are those of `Captions`.
     """
 
-    members = None  # Images may have any number, and a table has turns, tools and boxes in columns of their own.
+    # Images may have any number, and a table has turns, tools and boxes in columns of their own.
+    members = None  # type: ignore[assignment]
 
     def prepare(self, sample: RawSample, rng: np.random.Generator) -> Tokenized:
         sample = as_sample(sample)
@@ -59,13 +60,16 @@ class Conversations(Captions):
         return item
 
     def settings(self) -> dict[str, Any]:
-        template = ascii(getattr(self._vocabulary.tokenizer, "chat_template", None))
+        template = ascii(getattr(self.tokenizer, "chat_template", None))
         return {**super().settings(), "chat_template": xxh3_64_hexdigest(template.encode())}
 
     @cached_property
     def _chat(self) -> Chat:
         vocabulary = self._vocabulary
-        template = _chat_template(vocabulary.tokenizer)
+        has_template = bool(getattr(self.tokenizer, "chat_template", None))
+        if has_template and not hasattr(self.tokenizer, "get_chat_template"):
+            raise UsageError("chat templates need transformers 4.48: upgrade, or set tokenizer.chat_template = None")
+        template = self.tokenizer.get_chat_template() if has_template else None
         return Chat(vocabulary, template, opening=vocabulary.bos_text, image_token=IMAGE, placeholder=IMAGE)
 
     def _check_room(self) -> None:
@@ -77,19 +81,9 @@ class Conversations(Captions):
             text = self._chat.write(answered(IMAGE_PART))
         except BadSample as fault:
             raise UsageError(f"{fault.detail}; set tokenizer.chat_template to another, or to None") from None
-        before_answer = encode("", text, self._vocabulary, Counter()).learned.argmax() + self._image_tokens + 1
+        before_answer = encode("", text, self._vocabulary, Counter()).learned.argmax() + self.image_tokens + 1
         if before_answer >= self._row_length:
             raise UsageError(
                 f"a row of {self._row_length} tokens ends before any answer about an image could begin: "
                 f"raise max_length well above {before_answer}, or lower image_tokens"
             )
-
-
-def _chat_template(tokenizer: Any) -> str | None:
-    if not getattr(tokenizer, "chat_template", None):
-        return None
-    if not hasattr(tokenizer, "get_chat_template"):
-        raise UsageError(
-            "chat templates need transformers 4.48 or later: upgrade, or set tokenizer.chat_template = None"
-        )
-    return str(tokenizer.get_chat_template())

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,7 +14,6 @@ import numpy as np
 from wdspipe.errors import Skip, check_count, check_probability
 from wdspipe.media.augment import Leeway
 from wdspipe.media.geometry import View
-from wdspipe.media.processors import ImageProcessor
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, read_annotation
 from wdspipe.samples.expansion import DEFAULT_MODEL, Parser, SpacyParser, expand_span
 from wdspipe.samples.leeway import leeway_under
@@ -30,10 +29,12 @@ from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.encoding import FORGED
 from wdspipe.tasks.items import Ids, Tokenized
+from wdspipe.tasks.task import attributes
 from wdspipe.tasks.tokens.captions import Captions
 
 logger = logging.getLogger("wdspipe")
 
+_FORMS = ("use_format_v2", "longer_previsual", "no_visual", "no_previsual")
 _EXPANSION_CHANCE = 0.5
 _BOXLESS_PATIENCE = 256
 
@@ -45,6 +46,7 @@ class RelationBatch(TokenBatch):
     relations: list[list[list[dict[str, Any]]]]
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class GroundedCaptions(Captions):
     """Captions with boxes from stored spans or a detector's logits. A sample with neither is a plain caption.
 
@@ -68,68 +70,48 @@ class GroundedCaptions(Captions):
     members = IMAGE_MEMBERS | {"txt", BOXES, SPANS, LOGITS}
     _markers = MARKERS
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        max_length: int = 608,
-        image_tokens: int = 256,
-        images: ImageProcessor | None = None,
-        *,
-        single: bool = False,
-        segments: bool = False,
-        eos_per_sample: bool = False,
-        prob_ground: float = 1.0,
-        use_format_v2: bool = False,
-        longer_previsual: bool = False,
-        no_visual: bool = False,
-        no_previsual: bool = False,
-        drop_marker_spaces: bool = False,
-        expand: bool = False,
-        parser: Parser | str | os.PathLike[str] | None = None,
-        roi_align: bool = False,
-        roi_output_size: int | None = None,
-        only_grounded_sample: bool = False,
-        box_threshold: float = 0.35,
-        text_threshold: float = 0.25,
-        detector_tokenizer: Any = DETECTOR_TOKENIZER,
-        prompts: Sequence[str] = (),
-        boxless_rows_last: bool = False,
-        relation_root: str | os.PathLike[str] | None = None,
-        trust_pickles: bool = False,
-    ) -> None:
-        super().__init__(
-            tokenizer, max_length, image_tokens, images, single=single, segments=segments, eos_per_sample=eos_per_sample
-        )
+    prob_ground: float = 1.0
+    use_format_v2: bool = False
+    longer_previsual: bool = False
+    no_visual: bool = False
+    no_previsual: bool = False
+    drop_marker_spaces: bool = False
+    expand: bool = False
+    parser: Parser | str | os.PathLike[str] | None = None
+    roi_align: bool = False
+    roi_output_size: int | None = None
+    only_grounded_sample: bool = False
+    box_threshold: float = 0.35
+    text_threshold: float = 0.25
+    detector_tokenizer: Any = DETECTOR_TOKENIZER
+    prompts: Sequence[str] = ()
+    boxless_rows_last: bool = False
+    relation_root: str | os.PathLike[str] | None = None
+    trust_pickles: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._images.check_follows_regions()
-        check_probability("prob_ground", prob_ground)
-        check_probability("box_threshold", box_threshold)
-        check_probability("text_threshold", text_threshold)
-        if roi_align:
-            check_count("with roi_align, roi_output_size", roi_output_size)
-        self._markup = Markup(
-            use_format_v2=use_format_v2,
-            longer_previsual=longer_previsual,
-            no_visual=no_visual,
-            no_previsual=no_previsual,
-            slots=tokenizer.pad_token * (roi_output_size**2 - 1) if roi_align and roi_output_size else "",
-        )
-        self._drop_marker_spaces = drop_marker_spaces
-        self._reader = LogitReader(detector_tokenizer, box_threshold, text_threshold)
-        self._thresholds = {"box_threshold": box_threshold, "text_threshold": text_threshold}
-        self._prob_ground = prob_ground
-        self._parser = (parser if callable(parser) else SpacyParser(parser or DEFAULT_MODEL)) if expand else None
-        self._only_grounded = only_grounded_sample
-        self._prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        self._boxless_rows_last = boxless_rows_last
-        self._trust_pickles = trust_pickles
-        self._relations = None if relation_root is None else Relations(relation_root, trusted=trust_pickles)
-        self._awaits_box = prob_ground > 0 and not (use_format_v2 and no_visual and no_previsual)
+        for name in "prob_ground", "box_threshold", "text_threshold":
+            check_probability(name, getattr(self, name))
+        if self.roi_align:
+            check_count("with roi_align, roi_output_size", self.roi_output_size)
+        self._region_slots = self.roi_output_size**2 - 1 if self.roi_align and self.roi_output_size else 0
+        self._markup = Markup(**attributes(self, *_FORMS), slots=self.tokenizer.pad_token * self._region_slots)
+        self._reader = LogitReader(self.detector_tokenizer, self.box_threshold, self.text_threshold)
+        self._parser: Parser | None = None
+        if self.expand:
+            self._parser = self.parser if callable(self.parser) else SpacyParser(self.parser or DEFAULT_MODEL)
+        self.prompts = [self.prompts] if isinstance(self.prompts, str) else list(self.prompts)
+        root = self.relation_root
+        self._relations = None if root is None else Relations(root, trusted=self.trust_pickles)
+        self._awaits_box = self.prob_ground > 0 and not (self.use_format_v2 and self.no_visual and self.no_previsual)
         self._boxless_samples = 0
 
     def prepare(self, sample: RawSample, rng: np.random.Generator) -> Tokenized:
         sample = as_sample(sample)
         image, caption = sample.only_image(), caption_of(sample)
-        annotation = read_annotation(sample, caption, trusted=self._trust_pickles)
+        annotation = read_annotation(sample, caption, trusted=self.trust_pickles)
         if annotation is not None and annotation.is_region:
             caption = caption.strip()
         leeway = partial(leeway_under, sample.key, caption, annotation.corners if annotation else None)
@@ -139,22 +121,20 @@ class GroundedCaptions(Captions):
 
         notes: Counter[str] = Counter()
         text, marked = self._mark_up(caption, annotation, plan.region_view, rng, notes)
-        item = self._encode(
-            sample.key, without_marker_spaces(text) if self._drop_marker_spaces else text, notes, [plan]
-        )
+        item = self._encode(sample.key, without_marker_spaces(text) if self.drop_marker_spaces else text, notes, [plan])
         if len(item.ids) > self._room:
             item.wholes = self._markup_spans(item.ids, marked)
             item.cut(self._room)
             marked = marked[: len(item.wholes)]
         item.groups = [phrase.group for phrase in marked if phrase.group is not None]
-        if self._only_grounded and not item.groups:
+        if self.only_grounded_sample and not item.groups:
             raise Skip("not grounded", "only_grounded_sample is on")
         if self._relations is not None:
             item.relations = self._relations.find(sample["__url__"], item.key, plan.region_view.move, item.notes)
         return self._ended(item)
 
     def collate(self, rows: list[list[Tokenized]]) -> TokenBatch:
-        if self._boxless_rows_last:
+        if self.boxless_rows_last:
             rows.sort(key=lambda row: not any(item.groups for item in row))  # In place, for the loader to see.
         batch = super().collate(rows)
         if self._relations is None:
@@ -167,35 +147,26 @@ class GroundedCaptions(Captions):
         return super().finish(batch)
 
     def settings(self) -> dict[str, Any]:
-        forms = asdict(self._markup)
-        return {
-            "region_slots": forms.pop("slots").count(self._vocabulary.tokenizer.pad_token),
-            **super().settings(),
-            **forms,
-            "drop_marker_spaces": self._drop_marker_spaces,
-            **self._thresholds,
-            "prob_ground": self._prob_ground,
-            "expand": self._parser is not None,
-            "only_grounded_sample": self._only_grounded,
-            "prompts": self._prompts,
-        }
+        choice = attributes(self, "box_threshold", "text_threshold", "prob_ground", "only_grounded_sample", "prompts")
+        markup = attributes(self, *_FORMS, "drop_marker_spaces") | {"region_slots": self._region_slots}
+        return super().settings() | choice | markup | {"expand": bool(self.expand)}
 
     def batch_shape(self) -> Any:
-        return super().batch_shape(), self._boxless_rows_last, self._relations is None
+        return super().batch_shape(), self.boxless_rows_last, self._relations is None
 
     def _mark_up(
         self, caption: str, annotation: Annotation | None, view: View, rng: np.random.Generator, notes: Counter[str]
     ) -> tuple[str, Sequence[Marked]]:
         """The guarded caption with its markup, and the phrases that have any."""
         text = self._guard(caption, notes)
-        if annotation is None or not (annotation.is_region or rng.random() < self._prob_ground):
+        if annotation is None or not (annotation.is_region or rng.random() < self.prob_ground):
             return text, ()
         find = partial(find_phrases, caption, annotation, self._reader, corners=view.move(annotation.corners))
         if annotation.is_region:
             phrases, markup = find(notes=notes), replace(self._markup, use_format_v2=False)
         else:
             blanked = self._guard.spans(caption) if FORGED in notes else ()
-            phrases = find(expand=self._expander(caption, rng), blanked=blanked, prompts=self._prompts, notes=notes)
+            phrases = find(expand=self._expander(caption, rng), blanked=blanked, prompts=self.prompts, notes=notes)
             markup = self._markup
         for place, phrase in enumerate(phrases):
             if len(phrase.boxes) > MOST_BOXES:
@@ -222,7 +193,7 @@ class GroundedCaptions(Captions):
         parse = cache(lambda: parser(caption))
 
         def expand(span: Span) -> Span:
-            chosen = self._markup.longer_previsual or rng.random() < _EXPANSION_CHANCE
+            chosen = self.longer_previsual or rng.random() < _EXPANSION_CHANCE
             return expand_span(*span, parse()) if chosen else span
 
         return expand

@@ -15,8 +15,7 @@ from wdspipe import limits
 from wdspipe.errors import BadSample, Skip, UsageError
 from wdspipe.media.boxes import Boxes, has_area
 from wdspipe.media.image import StoredImage
-from wdspipe.media.processors import ImageProcessor
-from wdspipe.media.transform import Images
+from wdspipe.media.transform import ImageProcessor, Images
 from wdspipe.samples.leeway import leeway_under
 from wdspipe.samples.markers import MARKERS
 from wdspipe.samples.members import IMAGE_MEMBERS, checked_text, member, text_of

@@ -11,7 +11,7 @@ import torch
 from wdspipe.errors import BadSample, Skip, UsageError, check_count
 from wdspipe.media.image import StoredImage
 from wdspipe.media.memory import joined
-from wdspipe.media.processors import ImageProcessor
+from wdspipe.media.transform import ImageProcessor
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.markers import END_OF_CHUNK, FLAMINGO_IMAGE, FLAMINGO_MARKERS, PAD
 from wdspipe.samples.members import IMAGE_MEMBERS, embedded_image

@@ -1,15 +1,19 @@
-"""`Classes`: square crops with their labels."""
+"""`Classes`: labels, and the crops of ADM (Dhariwal and Nichol, 2021), on which ImageNet's models are compared."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 
 from wdspipe.errors import BadSample, check_count, check_probability
-from wdspipe.media.adm import AdmPlan, adm_view
-from wdspipe.media.medium import Plan
+from wdspipe.media.geometry import Size, View, crop
+from wdspipe.media.medium import Medium, Plan
+from wdspipe.media.rendering import render_pil
 from wdspipe.media.transform import Images
 from wdspipe.processes import SharedNumber
 from wdspipe.samples.members import IMAGE_MEMBERS, missing
@@ -58,7 +62,7 @@ class Classes(ImageTask[ClassBatch]):
         check_count("size", size)
         self._size = int(size)
         self._flip = bool(flip)
-        self._plan = AdmPlan if exact else Plan
+        self._exact = bool(exact)
         self._output = Images(size, mean=mean, std=std, dtype=dtype)
         self._aug_ratio = SharedNumber(0)  # The workers of a user's own DataLoader cannot be restarted.
         self.aug_ratio = aug_ratio
@@ -79,8 +83,9 @@ class Classes(ImageTask[ClassBatch]):
         if sample.label < 0:
             raise BadSample("bad label", f"cls is {sample.label}, not 0 or more")
         at_random, mirrored = rng.random() < self.aug_ratio, rng.random() < 0.5
-        view = adm_view(image.size, self._size, rng if at_random else None, flip=self._flip and mirrored)
-        return ImageRow(self._plan(image, view), {"label": sample.label})
+        view = _adm_view(image.size, self._size, rng if at_random else None, flip=self._flip and mirrored)
+        plan = Plan(image, view, make=partial(_adm_pixels, image, view) if self._exact else None)
+        return ImageRow(plan, {"label": sample.label})
 
     def _batch(self, images: torch.Tensor, columns: dict[str, list[Any]]) -> ClassBatch:
         return ClassBatch(images=images, labels=torch.tensor(columns["label"], dtype=torch.int64))
@@ -92,5 +97,30 @@ class Classes(ImageTask[ClassBatch]):
         return self._output
 
     def settings(self) -> dict[str, Any]:
-        rendering = [self._output.settings()["rendering"], self._plan.__name__]
+        rendering = [self._output.settings()["rendering"], self._exact]
         return {"size": self._size, "aug_ratio": self.aug_ratio, "flip": self._flip, "rendering": rendering}
+
+
+def _adm_view(image: Size, side: int, rng: np.random.Generator | None = None, *, flip: bool = False) -> View:
+    """The centre crop. With a generator, the random one, which covers 80 to 100% of the short side."""
+    longest = -(-side * 5 // 4)
+    short = side if rng is None else side + int(rng.random() * (longest - side + 1))
+    width, height = [image, *_halvings(image, short)][-1]
+    scale = short / min(width, height)
+    return crop((round(width * scale), round(height * scale)), (side, side), rng, flip=flip)
+
+
+def _adm_pixels(medium: Medium, view: View) -> NDArray[np.uint8]:
+    """The box filter halves the image for as long as it can, and bicubic does the rest."""
+    image = medium.decode()
+    for size in _halvings(image.size, min(view.scaled)):
+        image = image.resize(size, Image.Resampling.BOX)
+    return render_pil(image, view).transpose(2, 0, 1)
+
+
+def _halvings(size: Size, short: int) -> list[Size]:
+    sizes = []
+    while min(size) >= 2 * short:
+        size = size[0] // 2, size[1] // 2
+        sizes.append(size)
+    return sizes

@@ -11,9 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from wdspipe.errors import BadSample, Skip, UsageError, check_count, check_probability
-from wdspipe.media.processors import ImageProcessor, as_route
-from wdspipe.media.route import Route
-from wdspipe.media.transform import Images
+from wdspipe.media.transform import ImageProcessor, Images, Route, as_route
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.members import IMAGE_MEMBERS, member
 from wdspipe.samples.sample import Sample, caption_of
@@ -55,15 +53,12 @@ class Latents:
 
     def parse(self, value: Any) -> Halves:
         """Raw bytes, or the array or list that a table's column holds. Raises `BadSample`."""
-        halves = self._from_bytes(value) if isinstance(value, bytes) else self._from_numbers(value)
+        if isinstance(value, bytes) and len(value) != (size := 2 * math.prod(self.shape)):
+            raise self._misfit(f"has {len(value):,} bytes", f"float16 {list(self.shape)} takes {size:,}")
+        halves = np.frombuffer(value, "<f2") if isinstance(value, bytes) else self._from_numbers(value)
         if (halves.view(np.uint16) & _MAGNITUDE).max() >= _INFINITY:  # `np.isfinite` is slow for float16.
             raise self._misfit("has a value that is missing, not a number or too large", "finite float16 is wanted")
         return halves.reshape(self.shape)
-
-    def _from_bytes(self, value: bytes) -> Halves:
-        if len(value) != (size := 2 * math.prod(self.shape)):
-            raise self._misfit(f"has {len(value):,} bytes", f"float16 {list(self.shape)} takes {size:,}")
-        return np.frombuffer(value, "<f2")
 
     def _from_numbers(self, value: Any) -> Halves:
         try:

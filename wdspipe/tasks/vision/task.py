@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wdspipe.media import memory
 from wdspipe.media.medium import Plan
 from wdspipe.media.normalization import Normalization
-from wdspipe.media.route import stack
 from wdspipe.samples.sample import Sample, as_sample
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import Batch
@@ -75,4 +75,4 @@ class ImageTask(Task[ImageRow, Result]):
 
 def stacked(arrays: list[Any]) -> Any:
     """A tensor, or None for what was not asked for."""
-    return None if arrays[0] is None else stack(arrays)
+    return None if arrays[0] is None else memory.stacked(arrays)

@@ -22,7 +22,7 @@ from PIL import Image
 from wdspipe.errors import BadSample, Skip
 from wdspipe.media.geometry import Size, View
 from wdspipe.media.image import StoredImage
-from wdspipe.media.medium import ExactPlan, Medium, Plan
+from wdspipe.media.medium import Medium, Plan
 from wdspipe.tasks.items import Ids, ImageBlock, PlacedImage, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.families.called import Called, CalledItem
@@ -58,7 +58,7 @@ class _Blocks(Measured):
 
     def plan(self, medium: Medium, tiling: Tiling, *, exact: bool) -> ImageBlock:
         [block] = self.blocks([medium.size])
-        return ImageBlock(block.ids, tiling, (ExactPlan if exact else Plan)(medium, tiling.view))
+        return ImageBlock(block.ids, tiling, Plan(medium, tiling.view, exact=exact))
 
     def blocks(self, sizes: Sequence[Size]) -> list[_Block]:
         """Those of one sample's images. Some processors give an image fewer tokens where there are several."""
@@ -154,7 +154,7 @@ class General(Called):
         if not item.plans:
             return item
         # Several images may be padded to one another's shape, and the processor's padding is that of floats.
-        as_bytes = len(item.plans) == 1 and not isinstance(item.plans[0], ExactPlan) and self.vision.gives_bytes
+        as_bytes = len(item.plans) == 1 and not item.plans[0].exact and self.vision.gives_bytes
         given, spans = self.vision.run([plan.medium.decode() for plan in item.plans], **AS_BYTES if as_bytes else {})
         outputs = self._outputs(given) | {
             name: torch.zeros(len(item.ids), dtype=torch.int64) for name in self._per_token

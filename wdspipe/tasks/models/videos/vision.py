@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -55,16 +55,6 @@ class VideoBlock(NamedTuple):
     before: str
     block: ImageBlock
     after: str = ""
-
-
-@dataclass(slots=True, kw_only=True)
-class _Frames(Plan):
-    video: StoredVideo
-    numbers: Numbers
-    vision: "VideoVision"
-
-    def load(self) -> NDArray[Any]:
-        return self.vision.pixels(self.video, self.numbers, self.view.size)
 
 
 class VideoVision(ABC):
@@ -143,7 +133,7 @@ class VideoVision(ABC):
         numbers = timeline.evened(self.numbers(timeline, shot.frames))
         times = tuple(timeline.times[numbers].tolist())
         before, ids, tiling, after = self.tokens(timeline, times, shot.size)
-        plan = _Frames(video, tiling.view, video=video, numbers=numbers, vision=self)
+        plan = Plan(video, tiling.view, make=partial(self.pixels, video, numbers, shot.size))
         return VideoBlock(before, ImageBlock(ids, tiling._replace(key=self.key, times=times), plan), after)
 
     def pixels(self, video: StoredVideo, numbers: Numbers, size: Size) -> NDArray[Any]:
