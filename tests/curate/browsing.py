@@ -11,17 +11,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from tests.curate.kit import keys, run
-from wdspipe.curate.browser.additions import Files, added
-from wdspipe.curate.browser.server import Browser
-from wdspipe.curate.table import build_table
+from wdspipe.curate.browser.server import browser_for
+from wdspipe.curate.joining import JoinedFiles
+from wdspipe.curate.predictions import Reading
 from wdspipe.processes import Work
-from wdspipe.shards.finding.locate import locate
 
 
 @contextmanager
-def served(shards, **files):
-    table = build_table(locate(shards), Work())
-    with added(table, Files(**files)) as additions, Browser(table, additions, [str(shards)], Work(), 0) as server:
+def served(shards, box_style=None, **files):
+    with browser_for([str(shards)], JoinedFiles(**files), Reading.named(box_style, None), Work(), 0) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

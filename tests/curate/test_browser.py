@@ -16,7 +16,6 @@ from tests.curate.browsing import ask, fetch, found, opened, saved, served, show
 from tests.curate.kit import keys, run, scene
 from tests.inspect.made import CORNERS, HOSTILE, grounded, write
 from tests.inspect.test_page import browser  # noqa: F401 (a fixture)
-from wdspipe.curate.browser import answers
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +73,7 @@ def test_a_filter_cannot_read_or_write_files(server, tmp_path):
 
 
 def test_an_endless_filter_is_stopped_and_the_next_is_answered(folder, monkeypatch):
-    monkeypatch.setattr(answers, "SECONDS", 2)
+    monkeypatch.setattr("wdspipe.curate.browser.server.SECONDS", 2)
     with served(folder) as server:
         endless = "(WITH RECURSIVE t(n) AS (SELECT 1 UNION ALL SELECT n FROM t) SELECT count(*) FROM t) > 0"
         assert "was stopped" in ask(server, "page", conditions=[endless])["error"]

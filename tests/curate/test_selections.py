@@ -18,9 +18,10 @@ from tests.inspect.made import CAPTION, grounded, write
 from tests.loading.kit import Numbers, check_resumes_exactly, keys_of, make_shards
 from tests.storage.server import serve
 from tests.support import picture, run_wdspipe, write_tar
-from wdspipe.curate import near, table
+from wdspipe.curate import table
 from wdspipe.curate.table import build_table
 from wdspipe.errors import DataError, NotFoundError, UsageError
+from wdspipe.inspect import near
 from wdspipe.processes import Work
 from wdspipe.shards.finding.locate import locate
 

@@ -13,8 +13,8 @@ from tests.curate.kit import column, query, run, scored
 from tests.inspect.made import CAPTION, HOSTILE, grounded, write
 from tests.storage.server import serve
 from tests.support import picture, run_wdspipe, write_tar
-from wdspipe.curate import cache
 from wdspipe.errors import DataError, StorageError, UsageError
+from wdspipe.inspect import cache
 from wdspipe.shards.visits import Visit
 
 
@@ -97,7 +97,7 @@ def test_json_loses_no_column_to_a_repeated_name(shards):
 KILLED = """
 import os, sys
 from wdspipe.cli.main import main
-from wdspipe.curate import cache
+from wdspipe.inspect import cache
 make = cache._extract
 cache._extract = lambda how, visit: os.kill(os.getpid(), 9) if "2.tar" in visit.shard.name else make(how, visit)
 main()

@@ -41,7 +41,7 @@ _SEARCH = """
 import sys, numpy as np
 from wdspipe.cli.main import build_app
 from wdspipe.curate import selecting
-from wdspipe.inspect.verify.overlap import SetHashes
+from wdspipe.inspect.near import SetHashes
 
 def hashes_of(shards, work):
     starts, rng = np.cumsum([0, *(shard.count for shard in shards)]), np.random.default_rng(0)

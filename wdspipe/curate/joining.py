@@ -51,6 +51,12 @@ class JoinedFiles:
     joins: Sequence[Path] = ()
     encoding: str | None = None
 
+    def options(self) -> list[str]:
+        """Those that give `select` the same columns."""
+        options = ["--predictions", str(self.predictions)] if self.predictions else []
+        options += [word for path in self.joins for word in ("--join", str(path))]
+        return options + (["--encoding", self.encoding] if options and self.encoding else [])
+
 
 @contextmanager
 def joined_table(table: SampleTable, files: JoinedFiles, *, with_tags: bool = True) -> Iterator["Joiner"]:
@@ -66,11 +72,12 @@ class Joiner:
     """Matches files to the samples of one database. `predicted` and `joined` are the matches of the given files."""
 
     def __init__(self, database: Database, table: SampleTable, files: JoinedFiles) -> None:
-        self.database, self._encoding = database, files.encoding
+        self.database, self.table, self.files = database, table, files
         self._fields, self._folder = list(table.fields), shard_folder(table.shards)
-        self._view, self._files = "stored", 0
+        self._view, self._matched = "stored", 0
         self.predicted = [self._join_predictions(files.predictions)] if files.predictions else []
         self.joined = list(map(self._join, files.joins))
+        self.matches = self.predicted + self.joined
 
     def _join(self, path: Path) -> Match:
         """Add a file's columns to `samples`. Its values replace those of the same name, and its nulls do not."""
@@ -155,9 +162,9 @@ class Joiner:
 
         A takedown is also refused for a row that fits none, and may yet mean one.
         """
-        self._files += 1
-        execute, given, found = self.database.execute, f"file_{self._files}", f"match_{self._files}"
-        columns = load_keyed(self.database, path, given, self._encoding, keys_only=keys_only)
+        self._matched += 1
+        execute, given, found = self.database.execute, f"file_{self._matched}", f"match_{self._matched}"
+        columns = load_keyed(self.database, path, given, self.files.encoding, keys_only=keys_only)
         self._check_content(path, given)
         execute(
             f"""CREATE TABLE {found} AS SELECT s.position, f.rowid AS line, f.* REPLACE (s.shard AS shard)

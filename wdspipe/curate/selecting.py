@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe.curate.joining import JoinedFiles, Joiner, Match, joined_table
-from wdspipe.curate.near import BEST_FIRST, hashes_of
 from wdspipe.curate.results import OutputFile
 from wdspipe.curate.sql import Database, checked_condition, explained
-from wdspipe.curate.table import SampleTable, build_table
+from wdspipe.curate.table import BEST_FIRST, SampleTable, build_table
 from wdspipe.errors import DataError, UsageError
+from wdspipe.inspect.near import hashes_of
 from wdspipe.processes import Work
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.selections.file import SUFFIX, Picked, is_selection, sources_of, write_selection
@@ -58,7 +58,7 @@ def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Wo
     sources = sources_of(shards, url, storage)
     table = build_table(locate(shards, storage), work)
     with joined_table(table, criteria) as joiner:
-        database, selected = joiner.database, Selected(table.starts[-1], matches=joiner.predicted + joiner.joined)
+        database, selected = joiner.database, Selected(table.starts[-1], matches=list(joiner.matches))
         chosen = _filtered(database, joiner, criteria, selected)
         if len(chosen) and (criteria.against or criteria.drop_near_duplicates):
             chosen = _without_near_copies(database, table, chosen, criteria, work, selected)
@@ -143,7 +143,7 @@ def _picked(rows: Iterator[Any], table: SampleTable, chosen: NDArray[np.int64]) 
     counts = np.diff(np.searchsorted(chosen, table.starts)).tolist()
     for shard, file, start, count in zip(table.shards, table.files, table.starts, counts, strict=False):
         picks = [(position - start, key, columns) for position, key, columns in islice(rows, count)]
-        yield Picked(shard, file.stamp or Stamp(None, None, None), file.positions, picks)
+        yield Picked(shard, file.stamp or Stamp(None, None, None), file.end, picks)
 
 
 def _settings(criteria: Criteria) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any
 import zstandard
 
 from wdspipe.curate import sql
-from wdspipe.curate.cache import CachedFile, cached_files, tables_folder
 from wdspipe.curate.fields import Fields, column_names, stored_name
 from wdspipe.curate.sql import Database, file_literal, literal, quoted
+from wdspipe.inspect.cache import CachedFile, cached_files, tables_folder
 from wdspipe.inspect.shown import RegionReader, readable, shown_size, shown_text, shown_videos
 from wdspipe.processes import Work
 from wdspipe.samples.members import KIND, sample_size
@@ -38,6 +38,8 @@ COLUMNS = {
     "content_id": "VARCHAR",
 }
 """What every table has, before the fields of `json`."""
+BEST_FIRST = "width * height DESC, position"
+"""The order in which the first of a group of near copies is the one to keep."""
 
 _GROUP_BYTES = 16 * 10**6
 
@@ -57,7 +59,7 @@ def build_table(shards: Sequence[Shard], work: Work) -> SampleTable:
     """The set's table. Only shards that are new, or have changed since the last time, are read."""
     sql.duckdb()  # Its absence should show before the shards are read.
     files = cached_files(shards, "table", VERSION, ".jsonl.zst", _lines, work)
-    starts = [0, *accumulate(file.positions for file in files)]
+    starts = [0, *accumulate(file.end for file in files)]
     of_set, content = digest_of([file.path.name for file in files]), digest_of([file.source for file in files])
     fields = Fields.merged(file.notes for file in files)
     path = tables_folder() / f"{of_set}-{content}.parquet"

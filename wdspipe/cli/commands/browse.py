@@ -7,10 +7,9 @@ from typing import Annotated
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option
 from wdspipe.cli.printing import counted
-from wdspipe.curate.browser.additions import Files, added
-from wdspipe.curate.browser.server import USUAL_PORT, Browser
-from wdspipe.curate.table import build_table
-from wdspipe.shards.finding.locate import locate
+from wdspipe.curate.browser.server import USUAL_PORT, browser_for
+from wdspipe.curate.joining import JoinedFiles
+from wdspipe.curate.predictions import Reading
 
 
 def browse(
@@ -34,16 +33,16 @@ def browse(
 
     Example: wdspipe browse shards/demo
     """
-    work = jobs.work_of(workers, cluster)
-    table = build_table(locate(shards), work)
-    files = Files(
-        predictions=predictions, joins=joins or (), encoding=encoding, box_style=box_style, processor=processor
+    files, work = (
+        JoinedFiles(predictions=predictions, joins=joins or (), encoding=encoding),
+        jobs.work_of(workers, cluster),
     )
     with (
-        added(table, files) as additions,
-        Browser(table, additions, shards, work, port) as browser,
+        browser_for(shards, files, Reading.named(box_style, processor), work, port) as browser,
         suppress(KeyboardInterrupt),
     ):
-        jobs.print_matches(additions.matches)
-        print(f"Browse {counted(sum(file.samples for file in table.files), 'sample')} at {browser.link}", flush=True)
+        joiner = browser.answers.views.joiner
+        jobs.print_matches(joiner.matches)
+        samples = sum(file.readable for file in joiner.table.files)
+        print(f"Browse {counted(samples, 'sample')} at {browser.link}", flush=True)
         browser.serve_forever()

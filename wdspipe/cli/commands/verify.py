@@ -1,7 +1,6 @@
 """`wdspipe verify`"""
 
 from dataclasses import asdict
-from functools import partial
 from itertools import groupby
 from typing import Annotated
 
@@ -10,7 +9,6 @@ import typer
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option, switch
 from wdspipe.cli.printing import counted, plain, print_json, silence_stdout, styled
-from wdspipe.curate.near import hashes_of
 from wdspipe.inspect.verify.verification import Comparison, Verdict, verify_sets
 
 _COLOURS = {"error": "red", "warning": "yellow"}
@@ -39,13 +37,12 @@ def verify(
 
     Example: wdspipe verify shards/demo --require jpg,txt
     """
-    work = jobs.work_of(workers)
     verdict = verify_sets(
         shards,
         against=against or (),
         required=require.lower().replace(",", " ").split(),
-        work=work,
-        near=partial(hashes_of, work=work) if near else None,
+        work=jobs.work_of(workers),
+        near=near,
         most_findings=max_findings,
     )
     errors, warnings = verdict.count("error"), verdict.count("warning")
@@ -69,8 +66,9 @@ def _print_verdict(verdict: Verdict) -> None:
         for remedy, alike in groupby(in_shard, lambda finding: finding.remedy):
             for finding in alike:
                 sample = f", sample {finding.key!r}" if finding.key is not None else ""
+                more = f" (and {finding.count - 1:,} more)" if finding.count > 1 else ""
                 severity = styled(finding.severity, _COLOURS[finding.severity], bold=True)
-                print(f"  {severity}: " + plain(f"{finding.problem}{sample}: {finding.detail}"))
+                print(f"  {severity}: " + plain(f"{finding.problem}{sample}: {finding.detail}{more}"))
             print(styled(f"    remedy: {remedy}", dim=True))
     if verdict.findings:
         print()

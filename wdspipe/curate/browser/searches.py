@@ -1,48 +1,132 @@
-"""The questions that the page asks of the table. They hold the user's SQL, so they run in a `Sandbox`."""
+"""The questions that the page asks of the table.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+They hold the user's SQL, so they run in a process that can read the table and no other file, and ends at a deadline.
+DuckDB cannot be interrupted within one call of a function, which is why this is no thread.
+"""
+
+import multiprocessing
+import resource
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from wdspipe.curate.browser.charts import Charts
-from wdspipe.curate.near import BEST_FIRST
 from wdspipe.curate.results import rows_of
-from wdspipe.curate.sql import ONE_CONDITION, Database, checked_condition, columns_of, literal, quoted
+from wdspipe.curate.sql import (
+    ONE_CONDITION,
+    Database,
+    checked_condition,
+    columns_of,
+    explained,
+    file_literal,
+    literal,
+    quoted,
+)
+from wdspipe.curate.table import BEST_FIRST, open_table
 from wdspipe.curate.tags import CONTENT_NUMBER, TagColumns
-from wdspipe.errors import UsageError
+from wdspipe.errors import UsageError, WdspipeError
 from wdspipe.inspect.shown import NAME_FIELDS
 
 PAGE_SAMPLES = 60
 
+Json: TypeAlias = dict[str, Any]
+
+_MEMORY_BYTES = 4 << 30
 _OTHER_ORDERS = {"caption length": "length(caption)", "random": "hash(position)"}
 _SIDES = ("UNBOUNDED PRECEDING", "BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING")
 _HARMLESS_TABLES = {"unnest", "range", "generate_series", "json_each", "json_tree"}
 
 
-@dataclass(frozen=True)
 class Search:
     """What the user asked for. `words` are sought in captions, keys and files' names, and `conditions` are SQL.
 
     `picks` has what was chosen in each chart, as conditions of which one must hold. `tags` are each wanted or not.
+    `value` is the SQL for what it is sorted by.
     """
 
-    words: str = ""
-    conditions: Sequence[str] = ()
-    picks: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    tags: Sequence[tuple[str, bool]] = ()
-    sort: str = "position"
-    descending: bool = False
-    page: int = 0
+    def __init__(self, given: Json) -> None:
+        self.words, self.page = str(given.get("words", "")).strip(), int(given.get("page", 0))
+        self.conditions = list(map(str, given.get("conditions", ())))
+        self.picks = {str(name): list(map(str, choices)) for name, choices in dict(given.get("picks", {})).items()}
+        self.tags = [(str(name), bool(is_wanted)) for name, is_wanted in given.get("tags", ())]
+        sort = str(given.get("sort") or "position")
+        self.value = _OTHER_ORDERS.get(sort) or quoted(sort)
+        self.order = f"{self.value} {'DESC' if given.get('descending') else 'ASC'} NULLS LAST, position"
 
-    @property
-    def value(self) -> str:
-        """The SQL for what it is sorted by."""
-        return _OTHER_ORDERS.get(self.sort) or quoted(self.sort)
 
-    @property
-    def order(self) -> str:
-        return f"{self.value} {'DESC' if self.descending else 'ASC'} NULLS LAST, position"
+class Child:
+    """A process that is called with its end of a pipe. It is spawned: a server's threads are no place to fork from."""
+
+    def __init__(self, target: Callable[..., None], *arguments: Any, daemon: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=target, args=(theirs, *arguments), daemon=daemon)
+        self._process.start()
+        theirs.close()
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+class Sandbox:
+    """Calls the methods of `Searches`, one at a time, each for at most `seconds`. `joined` names some columns."""
+
+    def __init__(self, table: Path, joined: Sequence[str], seconds: float) -> None:
+        self._table, self._joined, self._seconds = table, joined, seconds
+        self._lock = threading.Lock()
+        self._child: Child | None = None
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            self._child = self._child or Child(_serve, self._table, self._joined, self._seconds, daemon=True)
+            try:
+                self._child.connection.send((method, arguments))
+                answer = self._child.connection.recv()
+            except (EOFError, OSError):
+                self.close()
+                raise UsageError(
+                    f"the filter was stopped: it may take {self._seconds:.0f} seconds and {_MEMORY_BYTES >> 30} GB; "
+                    "`wdspipe query` has no such limits"
+                ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end()
+        self._child = None
+
+
+def _serve(connection: Connection, table: Path, joined: Sequence[str], seconds: float) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(ValueError, OSError):  # Not every system has this limit, and it may be lower already.
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    threads = min(multiprocessing.cpu_count(), 8)
+    with open_table(table, spills=False, memory_limit=f"{_MEMORY_BYTES // 2}B", threads=threads) as database:
+        searches = Searches(database, joined)
+        database.execute(
+            f"SET allowed_paths = [{literal(str(table))}, {file_literal(table)}]; "
+            "SET enable_external_access = false; SET lock_configuration = true"
+        )
+        with suppress(EOFError, BrokenPipeError):
+            while True:
+                method, arguments = connection.recv()
+                signal.setitimer(signal.ITIMER_REAL, seconds)  # Nothing handles the alarm, so it ends the process.
+                try:
+                    with explained(database):
+                        searches.refresh()
+                        answer = getattr(searches, method)(*arguments)
+                except (WdspipeError, MemoryError, RecursionError) as error:
+                    answer = UsageError(str(error) or "the filter needs too much memory")
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                connection.send(answer)
 
 
 class Searches:
@@ -58,11 +142,11 @@ class Searches:
         if self._tags.refresh():
             self._counted.cache_clear()
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> Json:
         plain = [name for name, kind in self._columns.items() if kind != "JSON" and not kind.endswith(("]", ")"))]
         sorts = sorted((name for name in plain if name != "content_id"), key=lambda name: name not in self._joined)
         return {
-            "samples": self.count(Search()),
+            "samples": self.count(Search({})),
             "columns": self._columns,
             "sorts": [*sorts, *_OTHER_ORDERS],
             "phrases": self._charts.commonest_phrases(),
@@ -71,7 +155,7 @@ class Searches:
     def count(self, search: Search) -> int:
         return int(self._all(f"SELECT count(*) FROM samples WHERE {self._checked(search)}")[0][0])
 
-    def page(self, search: Search) -> dict[str, Any]:
+    def page(self, search: Search) -> Json:
         """The positions of one page, each with the value that it is sorted by."""
         paging = paged(self.count(search), search.page, PAGE_SAMPLES)
         rows = self._all(
@@ -80,14 +164,12 @@ class Searches:
         )
         return paging | {"where": self.condition(search), "rows": rows}
 
-    def charts(self, search: Search) -> list[dict[str, Any]]:
+    def charts(self, search: Search) -> list[Json]:
         """A chart ignores what was chosen in it, so that more can be."""
-        others = tuple(
-            (name, self._checked(replace(search, picks={**search.picks, name: ()}))) for name in search.picks
-        )
+        others = tuple((name, self._checked(search, name)) for name in search.picks)
         return self._counted(self._checked(search), others)
 
-    def tags(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+    def tags(self, positions: Sequence[int]) -> list[Json]:
         """Each tag, with its count in the whole set, and those of the positions that have it."""
         found = []
         for name, table in self._tags.tables.items():
@@ -106,8 +188,9 @@ class Searches:
             CONTENT_NUMBER, f"WHERE {self._checked(search)} OR {among(ends)} QUALIFY {ahead} AND {behind}"
         )
 
-    def with_copies(self, search: Search) -> Any:
-        """The positions that pass and are in the table `near`, the best of near copies first."""
+    def with_copies(self, search: Search, near: Any) -> Any:
+        """Those of the positions `near` that pass, the best of near copies first."""
+        self._database.register("near", {"position": near})
         return self._array(
             "position", f"WHERE {self._checked(search)} AND position IN (FROM near) ORDER BY {BEST_FIRST}"
         )
@@ -115,10 +198,10 @@ class Searches:
     def keys(self, search: Search) -> list[list[Any]]:
         return self._all(f"SELECT key, shard, content_id FROM samples WHERE {self._checked(search)} ORDER BY position")
 
-    def condition(self, search: Search) -> str:
+    def condition(self, search: Search, ignored_chart: str | None = None) -> str:
         """The whole search as one condition, as `select --where` takes it."""
-        terms = [self._words_found(search.words.strip()), *search.conditions]
-        terms += [" OR ".join(choices) for choices in search.picks.values()]
+        terms = [self._words_found(search.words), *search.conditions]
+        terms += [" OR ".join(choices) for name, choices in search.picks.items() if name != ignored_chart]
         terms += [self._has_tag(name, is_wanted) for name, is_wanted in search.tags]
         terms = [term.strip() for term in terms if term.strip()]
         bracketed = (f"({term}\n)" if "--" in term else f"({term})" for term in terms)
@@ -138,8 +221,8 @@ class Searches:
             return "false" if is_wanted else ""
         return ("" if is_wanted else "NOT ") + self._charts.spelled(self._tags.columns[name])
 
-    def _checked(self, search: Search) -> str:
-        condition = self.condition(search) or "true"
+    def _checked(self, search: Search, ignored_chart: str | None = None) -> str:
+        condition = self.condition(search, ignored_chart) or "true"
         # Some table functions act, and need no more than a SELECT to do so.
         (tree,) = self._all(f"SELECT json_serialize_sql({literal(f'SELECT 1 WHERE ({condition}{chr(10)})')})")[0]
         for name in _table_functions(tree):

@@ -4,22 +4,31 @@ import json
 import re
 import secrets
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import parse_qsl
 
-from wdspipe.curate.browser.additions import Additions
-from wdspipe.curate.browser.answers import Answers
-from wdspipe.curate.table import SampleTable
+from wdspipe.curate.browser.answers import QUESTIONS, Answers
+from wdspipe.curate.browser.searches import Sandbox
+from wdspipe.curate.browser.views import Views
+from wdspipe.curate.joining import JoinedFiles, joined_table
+from wdspipe.curate.predictions import Reading
+from wdspipe.curate.sql import columns_of, write_parquet
+from wdspipe.curate.table import build_table
 from wdspipe.errors import NotFoundError, UsageError, WdspipeError
 from wdspipe.inspect.preview.page import policy_hash
 from wdspipe.processes import Work
+from wdspipe.shards.finding.locate import locate
 
 USUAL_PORT = 8347
 """The same port is used whenever it is free, so that a tunnel and an open tab go on working."""
+SECONDS = 10
+"""How long a filter may run, and a second more for each million samples."""
 
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")  # A tunnel may end at another port.
 _RANGE = re.compile(r"bytes=([0-9]{1,15})-([0-9]{0,15})")
@@ -28,33 +37,41 @@ _SIDES = {"small": 640, "large": 2048, "zoomed": 8192}
 _SCRIPTS = ("state", "cards", "charts", "large", "tags", "page")
 
 
-class Browser(ThreadingHTTPServer):
-    """The server, which listens once made. `locations` are SHARDS as typed, for the commands that the page offers."""
+@contextmanager
+def browser_for(
+    locations: Sequence[str], given: JoinedFiles, reading: Reading, work: Work, port: int | None
+) -> Iterator["Browser"]:
+    """A server that listens. Its searches get the table with the files' columns as one file, and so pay for no join."""
+    table = build_table(locate(locations), work)
+    with joined_table(table, given, with_tags=False) as joiner, TemporaryDirectory(prefix="wdspipe-") as scratch:
+        named, stored = (
+            {name for match in joiner.matches for name in match.columns},
+            columns_of(joiner.database, "stored"),
+        )
+        joined = [name for name in columns_of(joiner.database) if name in named or name not in stored]
+        path = Path(scratch, "samples.parquet") if joined else table.path
+        if joined:
+            write_parquet(joiner.database, "FROM samples", path)
+        sandbox = Sandbox(path, joined, SECONDS + table.starts[-1] / 10**6)
+        answers = Answers(Views(joiner, reading), sandbox, locations, work)
+        with closing(sandbox), closing(answers.copy_search), Browser(answers, port) as browser:
+            answers.about({})  # What is wrong with the table or the tags shows before the link does.
+            yield browser
 
+
+class Browser(ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(
-        self, table: SampleTable, additions: Additions, locations: Sequence[str], work: Work, port: int | None = None
-    ) -> None:
-        self.token = secrets.token_urlsafe(24)
+    def __init__(self, answers: Answers, port: int | None) -> None:
+        self.answers, self.token = answers, secrets.token_urlsafe(24)
         self.page, self.policy = _page()
-        self.answers = Answers(table, additions, locations, work)
-        self.views = self.answers.views
         for tried in (USUAL_PORT, 0) if port is None else (port,):
             with suppress(OSError):
                 super().__init__(("127.0.0.1", tried), _Handler)
                 break
         else:
             raise UsageError(f"port {port} is taken or not allowed: leave --port out to get a free one")
-        self.answers.about({})  # What is wrong with the table or the tags shows before the link does.
-
-    @property
-    def link(self) -> str:
-        return f"http://127.0.0.1:{self.server_address[1]}/?token={self.token}"
-
-    def server_close(self) -> None:
-        super().server_close()
-        self.answers.close()
+        self.link = f"http://127.0.0.1:{self.server_address[1]}/?token={self.token}"
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exc_info()[1], ConnectionError):  # Browsers drop what they no longer need.
@@ -81,18 +98,21 @@ class _Handler(BaseHTTPRequestHandler):
             given |= json.loads(self.rfile.read(int(size)) or "{}")
             if path == "/":
                 return self._send(200, "text/html; charset=utf-8", self.server.page)
-            if path == "/image":
-                side = _SIDES[given.get("side", "small")]
-                image = self.server.views.image(int(given["position"]), int(given.get("number", 0)), side)
+            if path in ("/image", "/strip", "/video"):
+                views, medium = self.server.answers.views, (int(given["position"]), int(given.get("number", 0)))
+                if path == "/video":
+                    return self._send_video(views.played(*medium))
+                image = (
+                    views.strip(*medium)
+                    if path == "/strip"
+                    else views.image(*medium, _SIDES[given.get("side", "small")])
+                )
                 return self._send(200, "image/jpeg", image, cache="private, max-age=3600")
-            if path == "/strip":
-                strip = self.server.views.strip(int(given["position"]), int(given["number"]))
-                return self._send(200, "image/jpeg", strip, cache="private, max-age=3600")
-            if path == "/video":
-                return self._send_video(self.server.views.played(int(given["position"]), int(given["number"])))
-            if path == "/api/tag" and self.command != "POST":
+            if (question := path.removeprefix("/api/")) not in QUESTIONS:
+                raise NotFoundError("there is no such page")
+            if question == "tag" and self.command != "POST":
                 return self._refuse(405, "Following a link changes no tag.")
-            status, answer = 200, self.server.answers(path.removeprefix("/api/"), given)
+            status, answer = 200, getattr(self.server.answers, question)(given)
         except WdspipeError as error:
             status, answer = 404 if isinstance(error, NotFoundError) else 400, {"error": str(error)}
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:

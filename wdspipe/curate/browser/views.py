@@ -2,6 +2,8 @@
 
 import io
 import json
+import logging
+import threading
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,10 +11,11 @@ from typing import Any
 
 from PIL import Image
 
-from wdspipe.curate.browser.additions import Additions
+from wdspipe.curate.joining import Joiner
+from wdspipe.curate.predictions import Reading, read_predictions
 from wdspipe.curate.results import as_text
-from wdspipe.curate.table import SampleTable, shard_names
-from wdspipe.errors import BadSample, DataError, NotFoundError
+from wdspipe.curate.table import shard_names
+from wdspipe.errors import BadSample, DataError, NotFoundError, UsageError
 from wdspipe.inspect.preview.cards import card_boxes, strip_of
 from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, problems_of
 from wdspipe.inspect.shown import RegionReader, class_name_of, file_name_of, media_of, readable
@@ -22,13 +25,17 @@ from wdspipe.media.medium import Medium
 from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_writing import playable
 from wdspipe.samples.members import members, sample_size, size_of
+from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
+from wdspipe.shards.content import content_id
 from wdspipe.shards.recent import Recent
 from wdspipe.shards.selections.shard import with_columns
 from wdspipe.shards.shard import Damage
 from wdspipe.shards.stamps import change_since
 from wdspipe.storage import urls
 from wdspipe.threads import map_in_threads
+
+logger = logging.getLogger("wdspipe")
 
 _CARD, _LARGE = Limits(400, 0, 1, 500, 0), Limits(50_000, 2000, 32, 500, 100)
 _KEPT_BYTES, _SAMPLE_OVERHEAD_BYTES = 200 * 10**6, 50_000
@@ -37,26 +44,28 @@ _REMOTE_THREADS = 16
 _PHRASE_CHARACTERS = 200
 _FIGURES = ("score", "loss")
 """The joined columns that every card shows."""
+_SHOWN_AS_REPLIES = ("text", "replies")
 
 
 class Views:
     """The page's views of a table. It keeps the last pages' samples, since their images are asked for next."""
 
-    def __init__(self, table: SampleTable, additions: Additions) -> None:
-        self._additions = additions
-        self._table, self._names = table, shard_names(table.shards)
-        self._find = RegionReader()
-        self._kept = Recent(_KEPT_BYTES)
-        self._surveyed: set[int] = set()
+    def __init__(self, joiner: Joiner, reading: Reading) -> None:
+        self.joiner, self._lock = joiner, threading.Lock()
+        self._table, self._names = joiner.table, shard_names(joiner.table.shards)
+        self._find, self._kept, self._surveyed = RegionReader(), Recent(_KEPT_BYTES), set[int]()
+        self._reading, self._has_warned, self._predictions = reading, False, None
+        for match in joiner.predicted:
+            if {"loss", "text"} & set(map(str.lower, match.columns)) != {"loss"}:  # A file of losses has no answers.
+                self._predictions = read_predictions(match.path, joiner.files.encoding)
 
-    def cards(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        found, joined = self._samples(positions), self._additions.columns_at(positions)
-        return [self._card(position, found[position], joined.get(position, {}), _CARD) for position in positions]
+    def cards(self, positions: Sequence[int], limits: Limits = _CARD) -> list[dict[str, Any]]:
+        found, joined = self._samples(positions), self._joined(positions)
+        return [self._card(position, found[position], joined.get(position, {}), limits) for position in positions]
 
     def large(self, position: int, *, whole: bool) -> dict[str, Any]:
         """A card with its turns, its members and its faults. Unless `whole`, `cut` names what a vast one lacks."""
-        joined = self._additions.columns_at([position]).get(position, {})
-        return self._card(position, self._samples([position])[position], joined, WHOLE if whole else _LARGE)
+        return self.cards([position], WHOLE if whole else _LARGE)[0]
 
     def image(self, position: int, number: int, side: int) -> bytes:
         """An image as an upright, new JPEG: a browser shows what a loader would, and never parses stored bytes."""
@@ -93,7 +102,7 @@ class Views:
         card: dict[str, Any] = {"position": position, "shard": self._names[number], "images": [], "pieces": []}
         if isinstance(sample, Damage):
             return card | {"key": sample.key or "", "problems": [f"{sample.reason}: {sample.detail}"]}
-        replies, predicted = self._additions.predicted(sample)
+        replies, predicted = self._predicted(sample)
         stored = sample
         sample = Sample(with_columns(stored, {name: joined[name] for name in ("caption", "cls") if name in joined}))
         excerpt = Excerpt(sample, self._find, limits)
@@ -131,6 +140,33 @@ class Views:
                 card["turns"] = [[turn.role, _pieces(excerpt, *span)] for turn, span in places]
         return card | {"cut": list(excerpt.cut)}
 
+    def _joined(self, positions: Sequence[int]) -> dict[int, dict[str, Any]]:
+        """The columns that the user's files give each position."""
+        if not self.joiner.matches:
+            return {}
+        with self._lock:
+            rows = list(
+                self.joiner.columns_by_position(self.joiner.matches, f"SELECT unnest({list(positions)}::BIGINT[])")
+            )
+        hidden = _SHOWN_AS_REPLIES if self._predictions else ()
+        return {at: {name: row[name] for name in row if name.lower() not in hidden} for at, _, row in rows}
+
+    def _predicted(self, sample: Sample) -> tuple[list[tuple[str | None, str]] | None, list[Region]]:
+        """The model's answers, each after the phrase that was asked for, and their marks. None without such a file."""
+        if self._predictions is None:
+            return None, []
+        replies, regions = self._predictions.of(sample.key, content_id(sample)), []
+        for reply in replies:
+            try:
+                found = self._reading.regions(reply, sample)
+            except (UsageError, BadSample) as error:
+                if isinstance(error, UsageError) and not self._has_warned and readable(sample, "regions"):
+                    logger.warning("predictions are shown without their boxes: %s", error)
+                    self._has_warned = True
+                continue
+            regions += [Region(reply.phrase or it.phrase, it.boxes, it.image, None, it.points) for it in found]
+        return [(reply.phrase, reply.text) for reply in replies], regions
+
     def _shard_at(self, position: int) -> int:
         if not 0 <= position < self._table.starts[-1]:
             raise NotFoundError(f"there is no position {position}")
@@ -140,14 +176,12 @@ class Views:
         found = {position: sample for position in positions if (sample := self._kept.get(position))}
         visits = [list(group) for _, group in groupby(sorted(set(positions) - found.keys()), self._shard_at)]
         threads = 1 if urls.is_local(self._table.shards[0].url) else _REMOTE_THREADS
-        for visit, entries in zip(visits, map_in_threads(self._take, visits, threads), strict=True):
-            for position, entry in zip(visit, entries, strict=True):
-                found[position] = entry
-                if not isinstance(entry, Damage):
-                    self._kept.put(position, entry, sample_size(entry) + _SAMPLE_OVERHEAD_BYTES)
+        for taken in map_in_threads(self._take, visits, threads):
+            found |= taken
         return found
 
-    def _take(self, positions: list[int]) -> list[Sample | Damage]:
+    def _take(self, positions: list[int]) -> dict[int, Sample | Damage]:
+        """Those of one shard."""
         number = self._shard_at(positions[0])
         shard, stamp = self._table.shards[number], self._table.files[number].stamp
         if urls.is_local(shard.url) and stamp and change_since(stamp, shard):
@@ -156,7 +190,14 @@ class Views:
             self._surveyed.add(number)
             shard.count_samples()  # It learns where its samples lie, for the next pages.
         entries = shard.take([position - self._table.starts[number] for position in positions])
-        return [entry if isinstance(entry, Damage) else Sample(entry) for entry in entries]
+        taken = {
+            at: entry if isinstance(entry, Damage) else Sample(entry)
+            for at, entry in zip(positions, entries, strict=True)
+        }
+        for position, sample in taken.items():
+            if not isinstance(sample, Damage):
+                self._kept.put(position, sample, sample_size(sample) + _SAMPLE_OVERHEAD_BYTES)
+        return taken
 
 
 def _jpeg(image: Image.Image) -> bytes:

@@ -1,14 +1,12 @@
 """What `verify` can find, how grave each thing is, and what to do about it."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
-
-Severity: TypeAlias = Literal["error", "warning"]
+from dataclasses import dataclass
+from itertools import chain
 
 _RESTORE = "copy the shard again from its source, or keep its whole samples with `wdspipe convert`"
 _REMAKE = "mend the sample in the source and convert again; until then loaders skip it"
+_LEAVE_OUT = "no task can use it; leave such samples out with `wdspipe select`"
 _BOX_LAYOUT = "store centre x, centre y, width and height as fractions of the image"
 
 _ERRORS = {
@@ -25,20 +23,10 @@ _ERRORS = {
     "repeated key": "give each sample a key of its own; `wdspipe convert` does",
     "dot in a name": "a key ends at the first dot, so convert the original files with `wdspipe convert`",
     "missing field": "add the member or remove the sample; loaders skip a sample that lacks one they need",
-    "unreadable image": _REMAKE,
-    "unreadable video": _REMAKE,
     "video too large": "cut or scale the video down, or raise the limit if the size is meant",
-    "unreadable member": _REMAKE,
-    "unreadable pickle": _REMAKE,
-    "unreadable text": _REMAKE,
-    "unreadable json": _REMAKE,
-    "bad conversation": _REMAKE,
-    "bad label": _REMAKE,
-    **dict.fromkeys(
-        ("video", "sound", "document", "unknown medium", "points"),
-        "no task can use it; leave such samples out with `wdspipe select`",
-    ),
-    "bad compression": _REMAKE,
+    **{f"unreadable {what}": _REMAKE for what in ("image", "video", "member", "pickle", "text", "json")},
+    **dict.fromkeys(("bad conversation", "bad label", "bad compression"), _REMAKE),
+    **dict.fromkeys(("video", "sound", "document", "unknown medium", "points"), _LEAVE_OUT),
     "unsafe pickle": "it was not run; store plain containers and arrays instead",
     "bad boxes": _BOX_LAYOUT,
     "box out of range": _BOX_LAYOUT,
@@ -69,17 +57,17 @@ def is_error(problem: str) -> bool:
     return problem not in _WARNINGS
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finding:
     """One fault. `key` is None where it lies in no one sample, and `count` is how often it occurs."""
 
-    severity: Severity
+    severity: str
     problem: str
     shard: str
     key: str | None
     detail: str
     remedy: str
-    count: int = 1
+    count: int
 
 
 class Findings:
@@ -88,20 +76,16 @@ class Findings:
     def __init__(self, most: int) -> None:
         self.most = most
         self._kept: dict[tuple[str, str], list[Finding]] = {}
-        self._folded: Counter[tuple[str, str]] = Counter()
 
-    def add(self, problem: str, shard: str, key: str | None, detail: str, count: int = 1) -> None:
+    def add(self, shard: str, problem: str, key: str | None, detail: str, count: int = 1) -> None:
         """A problem that has no entry above is damage that a format reported."""
         kept = self._kept.setdefault((shard, problem), [])
         if len(kept) >= self.most:
-            self._folded[shard, problem] += count
+            kept[-1].count += count
         elif problem in _WARNINGS:
             kept.append(Finding("warning", problem, shard, key, detail, _WARNINGS[problem], count))
         else:
             kept.append(Finding("error", problem, shard, key, detail, _ERRORS.get(problem, _RESTORE), count))
 
     def __iter__(self) -> Iterator[Finding]:
-        for kind, kept in self._kept.items():
-            yield from kept[:-1]
-            last, more = kept[-1], self._folded[kind]
-            yield replace(last, detail=f"{last.detail} (and {more:,} more)", count=last.count + more) if more else last
+        return chain.from_iterable(self._kept.values())

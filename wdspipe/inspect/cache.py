@@ -2,22 +2,21 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from wdspipe.processes import Work
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.reading import nothing_readable
-from wdspipe.shards.receipts import LocalFolder, Receipt, Receipts, choice_digest, digest_of
+from wdspipe.shards.receipts import LocalFolder, Receipts, choice_digest, digest_of
 from wdspipe.shards.shard import MISSING_SHARD, Damage, Shard
 from wdspipe.shards.stamps import Stamp, completed, stamp_of
 from wdspipe.shards.visits import Stretch, Visit
 from wdspipe.storage.user_cache import digest, user_cache_folder
 
 logger = logging.getLogger("wdspipe")
-
 
 Extract: TypeAlias = Callable[[Visit], tuple[bytes, dict[str, Any]]]
 """Turns a visit to a shard into a file's bytes and some notes.
@@ -26,17 +25,15 @@ A note called "warning" is logged, and means that a later try may do better, so 
 """
 
 
-@dataclass(frozen=True)
-class CachedFile:
-    """One shard's file. `source` says what it was made from. `positions` counts damaged samples too."""
+class CachedFile(NamedTuple):
+    """One shard's file, with the `end`, `readable` and `damage` of its receipt. `source` says what it was made from."""
 
     path: Path
-    size: int
     source: str
-    stamp: Stamp | None
-    positions: int
-    samples: int
+    end: int
+    readable: int
     damage: list[Damage]
+    stamp: Stamp | None
     notes: dict[str, Any]
 
 
@@ -56,10 +53,13 @@ def cached_files(
         return digest_of(digest(stretch.shard.url), choice_digest(stretch.shard)) + suffix
 
     receipts = Receipts(LocalFolder(folder), (name, version), file_name)
-    made = map_shards(shards, partial(_extract, make), work, receipts=receipts, title=name)
-    files = [_described(folder, receipt) for receipt in made]
+    files = []
+    for made in map_shards(shards, partial(_extract, make), work, receipts=receipts, title=name):
+        path, source = folder.joinpath(*made.files), digest_of(made.function, made.source)
+        stamp = made.result["stamp"] and Stamp(**made.result["stamp"])
+        files.append(CachedFile(path, source, made.end, made.readable, made.damage, stamp, made.result["notes"]))
     damage = [damage for file in files for damage in file.damage]
-    if damage and not any(file.samples for file in files):
+    if damage and not any(file.readable for file in files):
         raise nothing_readable(damage[0])
     for warning in [*damage, *{file.notes["warning"] for file in files if "warning" in file.notes}]:
         logger.warning("%s", warning)
@@ -78,12 +78,3 @@ def _extract(make: Extract, visit: Visit) -> dict[str, Any]:
     visit.damage = list(first_of_each_kind.values())
     visit.is_final = "warning" not in notes and MISSING_SHARD not in first_of_each_kind
     return {"notes": notes, "stamp": stamp and asdict(stamp)}
-
-
-def _described(folder: Path, receipt: Receipt[dict[str, Any]]) -> CachedFile:
-    ((name, size),) = receipt.files.items()
-    stamp, notes = receipt.result["stamp"], receipt.result["notes"]
-    source = digest_of(receipt.function, receipt.source)
-    return CachedFile(
-        folder / name, size, source, stamp and Stamp(**stamp), receipt.end, receipt.readable, receipt.damage, notes
-    )
