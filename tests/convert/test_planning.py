@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from tests.convert.helpers import captioned, converted, noise, put, samples_in
+from wdspipe import Storage
 from wdspipe.convert import convert
-from wdspipe.convert.splits import content_hash, read_hashes
+from wdspipe.convert.splits import content_hash, kept_hashes
 from wdspipe.shards.manifest import SIDES
 
 
@@ -87,7 +88,7 @@ def test_a_side_depends_on_the_picture_alone(source, tmp_path):
     for side in SIDES:
         assert sorted(captions(tmp_path / "out" / side)) == sorted(captions(tmp_path / "again" / side))
         hashes = [content_hash(sample["jpg"]) for sample in samples_in(tmp_path / "out" / side)]
-        assert read_hashes(tmp_path / "out" / side).hashes == hashes
+        assert kept_hashes(tmp_path / "out" / side, Storage()).hashes == hashes
         assert {int(digest, 16) % 4 == 0 for digest in hashes} == {side == "eval"}
     manifest = json.loads((tmp_path / "out/split_manifest.json").read_text())
     assert (manifest["disjoint"], manifest["source"]["name"]) == (True, "rows.jsonl")

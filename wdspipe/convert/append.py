@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe import __version__
+from wdspipe.convert.chunks import SourceItem
 from wdspipe.convert.identity import Hashes, stored_identity
 from wdspipe.convert.planning import Staged
 from wdspipe.convert.report import Report, class_name
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.splits import HASHES
-from wdspipe.convert.staging import SourceItem
 from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.processes import Executor
 from wdspipe.samples.sample import Sample
@@ -97,16 +97,17 @@ def _is_listed(job: Job) -> bool:
 
 
 class OldSet:
-    """The keys and classes that OUT had before a job. Whatever is asked of it is the same on every try."""
+    """The keys, classes and samples that OUT had before a job. Whatever is asked of it is the same on every try."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._out = job.folder.destination
+        self._job, self._out = job, job.folder.destination
+        self._jobs = list(filter(None, (Job.recorded(job.folder, number) for number in range(job.number))))
         self._shards = {in_side(side, e.name): e for side, held in job.earlier_shards().items() for e in held}
+        self._retired = retired_keys(self._out.read, range(job.number))
 
     def first_key(self) -> int:
         """The number after those of all earlier rows: written, left out, or taken out since."""
-        reports = [Report.from_json(job.finished["report"]) for job in _jobs_before(self._job) if job.finished]
+        reports = [Report.from_json(job.finished["report"]) for job in self._jobs if job.finished]
         unwritten = sum(report.rejected.total() + report.filtered.total() for report in reports)
         return unwritten + len(self._retired) + sum(entry.count or 0 for entry in self._shards.values())
 
@@ -146,10 +147,6 @@ class OldSet:
                     classes[name] = sample.label
         return classes
 
-    @cached_property
-    def _retired(self) -> NDArray[np.uint64]:
-        return retired_keys(self._out.read, range(self._job.number))
-
     def _old_keys(self) -> Hashes:
         found = [self._retired]
         for name in self._shards:
@@ -159,58 +156,48 @@ class OldSet:
                 found.append(np.fromiter((key_hash(sample.key) for sample in _samples(self._out, name)), np.uint64))
         return Hashes(found)
 
+    def test_of_samples(self, settings: Settings, executor: Executor) -> Callable[[Staged], bool]:
+        """A function that says whether OUT has a sample, by its content. Where it cannot tell, it refuses the job."""
+        tasks = ((self._out, name, entry, settings) for name, entry in self._shards.items())
+        hashes = dict(zip(self._shards, executor.map(_identities, tasks), strict=True))
+        by_options = defaultdict(list)
+        for name, of_shard in hashes.items():
+            by_options[self._options_to_match(name)].append(of_shard[:, 1])
+        identities = Hashes([of_shard[:, 0] for of_shard in hashes.values()])
+        likenesses = {options: Hashes(arrays) for options, arrays in by_options.items() if options}
 
-class OldSamples:
-    """The samples that OUT had before a job, known by their content, so that none is added again."""
+        def holds(sample: Staged) -> bool:
+            if sample.identity in identities:
+                if len(self._retired) and not settings.dedupe:
+                    raise UsageError(
+                        f"{self._out.label} holds some of this source, and has had samples taken out that would come "
+                        "back: append only the new rows, or pass --dedupe if the source no longer has those"
+                    )
+                return True
+            for options, alike in likenesses.items():
+                if sample.likeness in alike:
+                    raise UsageError(
+                        f"{self._out.label} seems to hold some of these samples already, under other options: "
+                        f"append {options} as then, which adds only what it lacks, or choose another OUT"
+                    )
+            return False
 
-    def __init__(self, job: Job, settings: Settings, executor: Executor) -> None:
-        out, jobs = job.folder.destination, _jobs_before(job)
-        shards = [(side, entry) for side, held in job.earlier_shards().items() for entry in held]
-        tasks = ((out, in_side(side, entry.name), entry, settings) for side, entry in shards)
-        identities, likenesses = [], defaultdict(list)
-        for (side, entry), hashes in zip(shards, executor.map(_identities, tasks), strict=True):
-            identities.append(hashes[:, 0])
-            began = (one for one in reversed(jobs) if one.start.get(side, 0) <= shard_number(entry.name))
-            made_with = (encoding_of([(one.finished or {}).get("inherited", {}), one.settings]) for one in began)
-            if options := _options_to_match(next(made_with, {}), encoding_of([job.settings])):
-                likenesses[options].append(hashes[:, 1])
-        self._label = out.label
-        self._may_overlap = settings.dedupe or not len(retired_keys(out.read, range(job.number)))
-        self._identities = Hashes(identities)
-        self._likenesses = {options: Hashes(hashes) for options, hashes in likenesses.items()}
+        return holds
 
-    def holds(self, sample: Staged) -> bool:
-        """Raises `UsageError` where it cannot be told what the source has gained."""
-        if sample.identity in self._identities:
-            if not self._may_overlap:
-                raise UsageError(
-                    f"{self._label} holds some of this source, and has had samples taken out that would come back: "
-                    "append only the new rows, or pass --dedupe if the source no longer has those"
-                )
-            return True
-        for options, likenesses in self._likenesses.items():
-            if sample.likeness in likenesses:
-                raise UsageError(
-                    f"{self._label} seems to hold some of these samples already, under other options: "
-                    f"append {options} as then, which adds only what it lacks, or choose another OUT"
-                )
-        return False
-
-
-def _jobs_before(job: Job) -> list[Job]:
-    return list(filter(None, (Job.recorded(job.folder, number) for number in range(job.number))))
+    def _options_to_match(self, shard: str) -> str:
+        """In words, what must change in this job's settings for a row to give the bytes that it did in that shard."""
+        side, _, name = shard.rpartition("/")
+        began = (job for job in reversed(self._jobs) if job.start.get(side, 0) <= shard_number(name))
+        old = next((encoding_of([(job.finished or {}).get("inherited", {}), job.settings]) for job in began), {})
+        new = encoding_of([self._job.settings])
+        differing = [name for name in _ENCODING if old.get(name) != new.get(name)]
+        words = (f"with {flag(name)} {old[name]}" if name in old else f"without {flag(name)}" for name in differing)
+        return " and ".join(option.removesuffix(" True") for option in words)
 
 
 def encoding_of(jobs: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """The settings that shaped a sample's bytes, of those of the jobs that it went through. "keep" changes none."""
     return {name: settings[name] for settings in jobs for name in _ENCODING if settings.get(name, "keep") != "keep"}
-
-
-def _options_to_match(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """In words, what must change in the new settings for a row to give the bytes that it did under the old."""
-    differing = [name for name in _ENCODING if old.get(name) != new.get(name)]
-    words = (f"with {flag(name)} {old[name]}" if name in old else f"without {flag(name)}" for name in differing)
-    return " and ".join(option.removesuffix(" True") for option in words)
 
 
 def _identities(task: tuple[Destination, str, Entry, Settings]) -> NDArray[np.uint64]:

@@ -20,7 +20,7 @@ from wdspipe.sources.box_formats import BOX_FORMATS, clearly_best, corner_fracti
 from wdspipe.sources.image_paths import ImageResolver, read_file
 from wdspipe.sources.phrases import places_of
 
-_Rows: TypeAlias = NDArray[np.float64]
+_Rows: TypeAlias = NDArray[np.floating[Any]]
 
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")
 """But not `1,234`, which may be a thousand."""
@@ -117,11 +117,6 @@ def upright_points(record: Record, header: Header, settings: Settings, notes: de
         notes["points moved onto the edge of their images"] += int((abs(exact - inside) > 1e-4).any(axis=1).sum())
         regions.append(Region(phrase, points=_turned(np.tile(inside, 2).T, orientation).T[:, :2].tolist()))
     return regions
-
-
-def centred(corners: _Rows) -> _Rows:
-    low, high = corners[:, :2], corners[:, 2:]
-    return np.concatenate([(low + high) / 2, high - low], axis=1)
 
 
 def checked_spans(record: Record, boxes: int, settings: Settings) -> list[tuple[int, int]]:

@@ -1,97 +1,29 @@
-"""Chunks: groups of records, cut without regard to the workers, that a worker turns into staged samples.
+"""A source's records on their way to the workers: given keys, gathered for `--captions`, and cut into chunks."""
 
-A chunk leaves two files in the work folder. Its data holds the samples, but only the path of an image that passes
-through. Its result says what became of each record, which is all that planning the shards needs.
-"""
-
-import json
-import os
-import pickle
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TypeAlias
 
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_128_digest
 
-from wdspipe.convert.images import File
-from wdspipe.convert.samples import may_be_in_old_form
+from wdspipe.convert.images import Given
+from wdspipe.convert.samples import check_caption
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.staging import Files, SourceItem, Stage, find_files
-from wdspipe.convert.transforming import code_digest
-from wdspipe.convert.videos import video_bytes
-from wdspipe.errors import Skip, UsageError
+from wdspipe.convert.videos import clips_of, video_bytes
+from wdspipe.errors import BadSample, Skip, UsageError
+from wdspipe.samples.caption_lists import entry_of
+from wdspipe.samples.sample import Sample
 from wdspipe.shards.tar.writer import stored_key
-from wdspipe.shards.writing.jobs import VERSION, SourceChanged
 from wdspipe.sources.base import Record, Rejected
-from wdspipe.sources.image_paths import ImageResolver
+from wdspipe.sources.gathering import gathered
 from wdspipe.sources.videos import with_videos_lifted
-from wdspipe.storage.atomic import write_atomically
 
-_IMAGE_TYPES = bytes | str | Path | None
+SourceItem: TypeAlias = Record | Rejected | Skip
+
+_IMAGE_TYPES = Given | None
 _MOST_RECORDS = 1000
 _MOST_BYTES = 32 << 20
-
-
-class ChunkDigest(NamedTuple):
-    """`stamp` is of a chunk's records and of its files' sizes and times, and `content` of what was made of them."""
-
-    stamp: str
-    content: str
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """A worker's task. `work` is None when nothing is to be staged, and `digest` is known if the job had finished.
-
-    `unique` numbers the items that are known to be no duplicates.
-    """
-
-    number: int
-    items: list[SourceItem]
-    settings: Settings
-    inner_settings: Settings
-    resolver: ImageResolver
-    work: Path | None
-    digest: ChunkDigest | None = None
-    is_appended: bool = False
-    unique: tuple[int, ...] = ()
-    needs_data: bool = False
-
-
-class ChunkResult(NamedTuple):
-    """What became of each record of a chunk, and a sample or two in short."""
-
-    digest: ChunkDigest
-    data_checksum: str
-    outcomes: list[Any]
-    shown: list[dict[str, Any]]
-
-
-def data_path(work: Path, number: int) -> Path:
-    return work / f"{number:06d}.data"
-
-
-def cut_chunks(items: Iterable[SourceItem]) -> Iterator[list[SourceItem]]:
-    """Early chunks are short, so that a small source keeps all workers busy too."""
-    chunk: list[SourceItem] = []
-    size = 0
-    held: object = None
-    for count, item in enumerate(items):
-        chunk.append(item)
-        if isinstance(item, Record):
-            size += len(item.caption or "") + video_bytes(item)
-            for value in (*item.members.values(), *item.more_images):
-                size += len(value) if isinstance(value, bytes) else 0
-            size += len(item.image) if isinstance(item.image, bytes) and item.image is not held else 0
-            held = item.image
-        if len(chunk) >= min(20 + count // 8, _MOST_RECORDS) or size >= _MOST_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: int = 0) -> Iterator[SourceItem]:
@@ -111,71 +43,79 @@ def keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: i
         yield with_videos_lifted(own, settings.image_column)
 
 
-def is_only_copied(chunk: Chunk) -> bool:
-    """Whether its samples are JPEGs from other shards that nothing looks into. Sending those is most of their cost."""
-    settings = chunk.settings
-    if not settings.keeps_images or settings.transform or settings.logits or settings.ignore_fields:
-        return False
-    records = (item for item in chunk.items if isinstance(item, Record))
-    return all(record.suffix in ("jpg", "jpeg") and not may_be_in_old_form(record) for record in records)
+def cut_chunks(items: Iterable[SourceItem]) -> Iterator[list[SourceItem]]:
+    """They are cut without regard to the workers. Early ones are short, so that a small source keeps all busy."""
+    chunk: list[SourceItem] = []
+    size = 0
+    held: object = None
+    for count, item in enumerate(items):
+        chunk.append(item)
+        if isinstance(item, Record):
+            size += len(item.caption or "") + video_bytes(item)
+            for value in (*item.members.values(), *item.more_images):
+                size += len(value) if isinstance(value, bytes) else 0
+            size += len(item.image) if isinstance(item.image, bytes) and item.image is not held else 0
+            held = item.image
+        if len(chunk) >= min(20 + count // 8, _MOST_RECORDS) or size >= _MOST_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
-def stage_chunk(chunk: Chunk) -> tuple[ChunkResult, list[str]]:
-    """Stage a chunk, unless an earlier try has. Gives its result, and the image files that it names.
-
-    Raises:
-        SourceChanged: an earlier try made something else of it.
-    """
-    files = find_files(chunk.items, chunk.resolver)
-    used = [file.path for file in files.values() if isinstance(file, File)]
-    stamp = _stamp(chunk, files)
-    path = chunk.work and data_path(chunk.work, chunk.number)
-    earlier = path and _earlier_result(path)
-    if path and earlier and earlier.digest.stamp == stamp and (not chunk.needs_data or _has_data(path, earlier)):
-        return earlier, used
-    if chunk.digest and chunk.digest.stamp == stamp and chunk.work is None:
-        return ChunkResult(chunk.digest, "", [], []), used
-
-    stage = Stage(chunk.settings, chunk.inner_settings, files, is_appended=chunk.is_appended)
-    unique = set(chunk.unique)
-    outcomes = [stage.add(item, is_unique=number in unique) for number, item in enumerate(chunk.items)]
-    data = stage.data.getvalue()
-    result = ChunkResult(
-        ChunkDigest(stamp, stage.digest.hexdigest()), xxh3_64_hexdigest(data), outcomes, stage.first_samples.shown
-    )
-    expected = earlier.digest if earlier else chunk.digest
-    if expected and expected.content != result.digest.content:
-        places = [item.where for item in chunk.items if not isinstance(item, Skip) and item.where] or ["one", "another"]
-        raise SourceChanged(f"between {places[0]} and {places[-1]}")
-    if path:  # Neither waits for the disk, since a rerun checks what it finds.
-        if chunk.needs_data:
-            write_atomically(path, data, sync=False)
-        write_atomically(path.with_suffix(".json"), json.dumps(result).encode(), sync=False)
-    return result, used
+def first_captions(items: Iterable[SourceItem]) -> Iterator[SourceItem]:
+    seen: set[bytes] = set()
+    for item in items:
+        if isinstance(item, Record) and item.files():
+            if (medium := _digest(item.image) + clips_of(item)) in seen:
+                item = Skip("not an image's first caption")
+            seen.add(medium)
+        yield item
 
 
-def _stamp(chunk: Chunk, files: Files) -> str:
-    states: list[object] = []
-    for file in files.values():
-        with suppress(OSError, ValueError):
-            status = os.stat(file.path) if isinstance(file, File) else None
-            states.append(status and (file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    if function := chunk.settings.function:
-        states.append(code_digest(function))
-    digest = xxh3_64()
-    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
-    pickler.fast = True  # No memo, so that equal values give equal bytes.
-    pickler.dump((VERSION, chunk.items, chunk.unique, states))
-    return digest.hexdigest()
+def with_caption_lists(items: Iterable[SourceItem], settings: Settings) -> Iterator[SourceItem]:
+    """The first record of each image keeps its key and its fields, wherever the others stand."""
+    if settings.transform or settings.logits:
+        remedy = "transform first, and convert those shards into lists" if settings.transform else "leave one out"
+        raise UsageError(f"--transform and --logits reach only the first of --captions list: {remedy}")
+    for (first, *others), _ in gathered((_filtered(item, settings) for item in items), _images_of):
+        if isinstance(first, Record) and others:
+            notes = Counter({"further captions stored with their image's first": len(others)})
+            for record in (first, *others):
+                notes.update(record.notes)
+            more = [replace(record, image=None, more_images=(), videos=(), info=None) for record in others]
+            first = replace(first, more_captions=[*first.more_captions, *more], notes=notes)
+        yield first
 
 
-def _earlier_result(data: Path) -> ChunkResult | None:
+def _filtered(item: SourceItem, settings: Settings) -> SourceItem:
+    if not isinstance(item, Record):
+        return item
     try:
-        digest, checksum, outcomes, shown = json.loads(data.with_suffix(".json").read_bytes())
-    except (FileNotFoundError, ValueError):
+        check_caption(item, settings)
+    except BadSample:  # It is rejected in its turn.
+        return item
+    except Skip as skip:
+        return skip
+    return item
+
+
+def _images_of(item: SourceItem) -> bytes | None:
+    """What the records that belong together share. None for one that stays alone."""
+    if not isinstance(item, Record) or not item.files() or not _fits_a_list(item):
         return None
-    return ChunkResult(ChunkDigest(*digest), checksum, outcomes, shown)
+    return b"".join(map(_digest, item.images)) + clips_of(item) + str(item.label).encode()
 
 
-def _has_data(data: Path, result: ChunkResult) -> bool:
-    return data.exists() and xxh3_64_hexdigest(data.read_bytes()) == result.data_checksum
+def _digest(image: object) -> bytes:
+    """An image is known by its name, or else by its bytes."""
+    return xxh3_128_digest(image if isinstance(image, bytes) else ascii(image).encode())
+
+
+def _fits_a_list(record: Record) -> bool:
+    if record.caption is not None:
+        return not (record.points or record.relation)
+    try:
+        return entry_of(Sample(record.members)) is not None
+    except BadSample:
+        return False

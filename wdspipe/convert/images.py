@@ -1,17 +1,21 @@
 """A source's image as it will be stored: checked, filtered, and encoded anew only if it must be."""
 
 import io
+import os
 from base64 import b64encode
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from cachetools import LRUCache, cached
 from PIL import Image
 from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
 
+from wdspipe import limits
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.splits import content_hash
 from wdspipe.errors import BadSample, Skip
@@ -30,6 +34,10 @@ from wdspipe.samples.members import (
     uncompressed_name,
 )
 from wdspipe.shards.members import encode_member
+from wdspipe.sources.image_paths import ImageResolver, read_file
+
+Given: TypeAlias = bytes | str | Path
+"""An image or a video as a record has it."""
 
 QUALITY = 95
 RESIZED = "samples with a resized image"
@@ -43,37 +51,73 @@ _JPEG_COLOUR_NOTES = (b"\xff\xe0", b"\xff\xee")
 
 
 class File(NamedTuple):
-    """Where an image lies, and its name in the source if it was found by one."""
+    """Where an image or a video lies, and its name in the source if it was found by one."""
 
     path: str
     name: str | None
 
 
-@dataclass(frozen=True)
-class PreparedImage:
-    """An image ready for a shard.
+class Files:
+    """The files that some records name. One that is not found raises `BadSample` when it is asked for."""
+
+    def __init__(self, media: Iterable[Given], resolver: ImageResolver) -> None:
+        self._most_bytes = limits.MEMBER_BYTES.value
+        self.found: dict[Given, File] = {}
+        self._faults: dict[Given, BadSample] = {}
+        for name in dict.fromkeys(given for given in media if not isinstance(given, bytes)):
+            try:
+                place = resolver.find(name) if isinstance(name, str) else (os.path.abspath(name), None)
+                self.found[name] = File(*place)
+            except BadSample as error:
+                self._faults[name] = error
+
+    def file(self, given: Given) -> File | None:
+        if isinstance(given, bytes):
+            return None
+        if given in self._faults:
+            raise self._faults[given]
+        return self.found[given]
+
+    def data(self, given: Given) -> bytes:
+        return read_file(file.path, self._most_bytes) if (file := self.file(given)) else cast(bytes, given)
+
+
+@dataclass
+class Prepared:
+    """An image or a video, ready for a shard.
 
     Attributes:
-        source, file: the image as the source has it.
-        checksum: of `data`.
-        hashes: where they are needed, the source image's content hash, followed by its perceptual hash.
-        exact: with `--dedupe`, a hash of every pixel of the source image.
+        file: where the source has it.
+        hashes: where they are needed, the source's content hash, followed by an image's perceptual hash.
         changed: what was done to it, for the summary. None when it passes through.
+        exact: with `--dedupe`, a hash of every pixel of the source image.
     """
 
-    source: StoredImage
-    file: File | None
     suffix: str
     data: bytes
-    checksum: int
+    file: File | None
     hashes: str
-    exact: str
     changed: str | None
-    warning: str | None
+    _: KW_ONLY
+    exact: str = ""
+    warning: str | None = None
+
+    def __post_init__(self) -> None:
+        self.checksum = xxh3_64_intdigest(self.data)
+
+
+@dataclass
+class PreparedImage(Prepared):
+    source: StoredImage
 
     @property
     def name(self) -> str | None:
         return self.file.name if self.file else None
+
+
+def with_name(error: BadSample, name: str) -> BadSample:
+    """The error, with the name of the medium that it is about."""
+    return BadSample(error.reason, ": ".join(filter(None, (name, error.detail))))
 
 
 def prepare_image(
@@ -96,14 +140,14 @@ def prepare_image(
         if not digest and (settings.decode_all or own != "jpg" or not data.endswith(_JPEG_END)):
             decode_pixels(data)
         kept = suffix if suffix and settings.image_format == "keep" else wanted
-        return PreparedImage(source, file, kept, data, xxh3_64_intdigest(data), digest, exact, None, warning)
+        return PreparedImage(kept, data, file, digest, None, source, exact=exact, warning=warning)
 
     wanted = wanted if wanted in _ENCODERS else "png"
     if wanted == "webp" and not settings.image_format:  # It was lossless, and our WebP is not.
         wanted = "png"
     data = _encode(data, header, scale, _ENCODERS[wanted], settings.quality or QUALITY)
     changed = RESIZED if scale < 1 else f"samples with an image re-encoded as {_ENCODERS[wanted]}"
-    return PreparedImage(source, file, wanted, data, xxh3_64_intdigest(data), digest, exact, changed, warning)
+    return PreparedImage(wanted, data, file, digest, changed, source, exact=exact, warning=warning)
 
 
 def _coding(data: bytes, header: Header) -> tuple[Header, int]:

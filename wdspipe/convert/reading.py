@@ -11,13 +11,12 @@ from typing import IO, TypeAlias
 
 from wdspipe.convert.append import OldSet
 from wdspipe.convert.boxes import check_convention
-from wdspipe.convert.caption_lists import first_captions, with_caption_lists
-from wdspipe.convert.chunks import Chunk, ChunkDigest, ChunkResult, cut_chunks, is_only_copied, keyed, stage_chunk
+from wdspipe.convert.chunks import SourceItem, cut_chunks, first_captions, keyed, with_caption_lists
 from wdspipe.convert.identity import Hashes, caption_hash, repeated_captions
 from wdspipe.convert.planning import IN_OUT, ShardPlan, Staged, Target, plan_shards
 from wdspipe.convert.report import SHOWN_SAMPLES, Report
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.staging import REJECTED, STAGED, SourceItem
+from wdspipe.convert.staging import REJECTED, STAGED, Chunk, ChunkResult, is_only_copied, stage_chunk
 from wdspipe.errors import DataError, UsageError
 from wdspipe.processes import Executor
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD
@@ -70,7 +69,7 @@ class Reading:
 
     def restart(self) -> None:
         self.report = Report(self.source.name, sides=dict.fromkeys(SIDES if self.settings.eval_mod else (), 0))
-        self.digests: list[ChunkDigest] = []
+        self.digests: list[tuple[str, str]] = []
         self.read_all = False
 
     def chunks(self, job: Job | None) -> Iterator[Chunk]:
@@ -86,14 +85,14 @@ class Reading:
             items = chain(leading, items)
         if self.settings.captions == "list":
             items = with_caption_lists(items, self.settings)
-        digests = job.finished["seals"] if job and job.finished else []
+        seals = job.finished["seals"] if job and job.finished else []
         for number, chunk in enumerate(cut_chunks(old.fit(items) if old else items)):
             for item in chunk:
                 if isinstance(item, Record) and item.info:
                     self._account.see(item.info)
-            digest = ChunkDigest(*digests[number]) if number < len(digests) else None
-            task = Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, None, digest, bool(old))
-            yield task if repeated is None else replace(task, unique=_unique_in(chunk, repeated))
+            unique = () if repeated is None else _unique_in(chunk, repeated)
+            sealed = ChunkResult(*seals[number]) if number < len(seals) else None
+            yield Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, bool(old), unique, sealed)
 
     @cached_property
     def _repeated_captions(self) -> Hashes | None:
@@ -112,7 +111,7 @@ class Reading:
     def _staged(self, results: Iterable[tuple[ChunkResult, list[str]]], rejected: IO[str] | None) -> Iterator[Staged]:
         report, total, read = self.report, self.source.count(), 0
         for number, (result, used) in enumerate(results):
-            self.digests.append(result.digest)
+            self.digests.append((result.stamp, result.content))
             self._account.use(used)
             report.first_samples += result.shown[: SHOWN_SAMPLES - len(report.first_samples)]
             for kind, *outcome in result.outcomes:

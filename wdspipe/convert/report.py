@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wdspipe.convert.images import PreparedImage
@@ -15,6 +15,7 @@ from wdspipe.samples.sample import Sample, boxes_of
 from wdspipe.samples.turns import TurnPart, VideoPart
 from wdspipe.shards.members import encode_member
 from wdspipe.shards.shard import RawSample
+from wdspipe.sources.splits import OF_OTHER_SPLITS
 from wdspipe.storage.urls import without_signatures
 
 SHOWN_SAMPLES = 2
@@ -78,6 +79,30 @@ class Report:
     def from_json(cls, data: dict[str, Any]) -> "Report":
         counters: dict[str, Any] = {name: Counter(data.get(name)) for name in _COUNTERS}
         return cls(**data | counters)
+
+
+def merged(reports: Mapping[str, Report]) -> Report:
+    """One report of all the splits. The last has seen which files the others used."""
+    each = list(reports.values())
+    assumed = ["Each split has a folder of its own. For one set, choose with --split."]
+    assumed += [f"Nothing in the split {name} is usable." for name, report in reports.items() if not report.samples]
+    totals: dict[str, Any] = {
+        name: sum(getattr(report, name) for report in each) for name in ("samples", "shards", "size", "reused")
+    }
+    totals |= {
+        name: sum((getattr(report, name) for report in each), Counter()) for name in _COUNTERS if name != "unused"
+    }
+    totals["left_out"] = Counter({why: n for why, n in totals["left_out"].items() if OF_OTHER_SPLITS not in why})
+    return replace(
+        each[-1],
+        **totals,
+        sides={name: report.samples for name, report in reports.items()},
+        examples=[example for report in each for example in report.examples],
+        rejected_file=", ".join(report.rejected_file for report in each if report.rejected_file) or None,
+        unread=list(dict.fromkeys(name for report in each for name in report.unread)),
+        assumed=list(dict.fromkeys(assumed + [sentence for report in each for sentence in report.assumed])),
+        first_samples=next((report.first_samples for report in each if report.samples), []),
+    )
 
 
 class FirstSamples:

@@ -7,12 +7,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from wdspipe.convert.boxes import centred, checked_spans, upright_corners, upright_points
-from wdspipe.convert.images import RESIZED, PreparedImage
+from wdspipe.convert.boxes import checked_spans, upright_corners, upright_points
+from wdspipe.convert.images import RESIZED, Files, PreparedImage, prepare_image
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.signed_urls import unsign_urls
 from wdspipe.errors import BadSample, Skip, UsageError
+from wdspipe.media.boxes import to_centred
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, stored_points
 from wdspipe.samples.caption_lists import entry_of, listed_captions
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD
@@ -28,8 +30,10 @@ from wdspipe.samples.dialects.rows import (
 from wdspipe.samples.json_marks import WRITTEN
 from wdspipe.samples.logits import LogitReader
 from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles
+from wdspipe.samples.members import members as members_of
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import to_members
+from wdspipe.samples.transforms import Transform, transformed
 from wdspipe.samples.turns import ACCEPTED, Conversation
 from wdspipe.samples.videos import video_members
 from wdspipe.shards.members import check_suffix, encode_member
@@ -44,6 +48,8 @@ _LOGIT_COLUMNS = 256
 _STATED = ("messages", ACCEPTED, *SYSTEM_PROMPTS)
 """With `--question`, no other field is taken for part of the conversation."""
 _OLD_FORM = (EMBEDDED_IMAGES.encode(), b'"image": null')
+_UNCHANGED = Settings(image_format="keep")
+"""For the images that a transform sees. They keep their size, so that a row's coordinates still fit them."""
 
 
 def check_caption(record: Record, settings: Settings) -> None:
@@ -102,18 +108,28 @@ def make_members(
             entries += listed_captions(sample) or filter(None, [entry_of(sample)])
         members[ALL_CAPTIONS] = encode_member("json", entries)
     unsign_urls(members, notes)
-    if settings.logits:
-        _add_logits(members, notes)
-    if settings.tensors:
-        _use_tensors(members)
     return members
 
 
-def encoded(members: Mapping[str, Any]) -> dict[str, bytes]:
+def _encoded(members: Mapping[str, Any]) -> dict[str, bytes]:
     for suffix, value in members.items():
         if not isinstance(value, bytes):  # A shard's own suffixes are safe, whatever their letters.
             check_suffix(suffix)
     return {suffix: encode_member(suffix, value) for suffix, value in members.items()}
+
+
+def with_stored_members(record: Record, files: Files, settings: Settings) -> Record:
+    """The record with its own members as bytes, and in today's form where they come from other shards."""
+
+    def as_stored() -> Sample:
+        image = {} if record.image is None else {record.suffix or "jpg": files.data(record.image)}
+        return Sample(image, **record.members)
+
+    if set(map(type, record.members.values())) != {bytes}:
+        record = replace(record, members=_encoded(record.members))
+    if settings.ignore_fields:
+        record = _with_turns_opened(record, as_stored())
+    return _in_stored_form(record, as_stored()) if may_be_in_old_form(record) else record
 
 
 def may_be_in_old_form(record: Record) -> bool:
@@ -122,7 +138,7 @@ def may_be_in_old_form(record: Record) -> bool:
     return isinstance(stored, bytes) and any(sign in stored for sign in _OLD_FORM)
 
 
-def in_stored_form(record: Record, sample: Sample) -> Record:
+def _in_stored_form(record: Record, sample: Sample) -> Record:
     """The record with those images as members, and without a blank one. `sample` is the record as it was stored."""
     names = [name for name, _ in sample.image_files]
     if sample.kind == "document" or (None not in names and (names or record.image is None)):
@@ -134,7 +150,7 @@ def in_stored_form(record: Record, sample: Sample) -> Record:
     return replace(record, image=members.pop(own) if own else None, suffix=own and kind_of(own), members=members)
 
 
-def with_turns_opened(record: Record, sample: Sample) -> Record:
+def _with_turns_opened(record: Record, sample: Sample) -> Record:
     """A conversation from other shards as the row that it was made from, so that `--ignore-fields` applies to it."""
     if sample.kind != "conversation" or not sample.problems or (row := conversation_row(sample)) is None:
         return record
@@ -143,6 +159,27 @@ def with_turns_opened(record: Record, sample: Sample) -> Record:
     rest = {name: data for name, data in record.members.items() if name not in used}
     info = without(row, EMBEDDED_IMAGES)
     return replace(record, image=next(iter(images), None), more_images=images[1:], info=info, members=rest)
+
+
+def transformed_record(
+    function: Transform, record: Record, files: Files, settings: Settings, notes: defaultdict[str, int]
+) -> Record:
+    """The function gets the sample that a plain conversion would store. Filters and resizing come after it."""
+    key = str(record.key)
+    images = [prepare_image(files.data(one), _UNCHANGED, file=files.file(one)) for one in record.images]
+    sample = Sample(make_members(record, images, settings, notes), __key__=key)
+    rng = np.random.default_rng([settings.seed, xxh3_64_intdigest(key.encode(errors="surrogatepass"))])
+    sample = Sample(_encoded(members_of(transformed(function, sample, rng))))
+    if sample.problems:
+        raise sample.problems[0]
+
+    # An image that the function left alone is still its file, and need not be staged.
+    sources = {image.data: source for image, source in zip(images, record.images, strict=True)}
+    roles = member_roles(tuple(sample))
+    held = {name: data for name, data in sample.image_files if name and name in roles.own + roles.numbered}
+    found = [sources.get(data, data) for data in held.values()]
+    made = Record(info=None, members=without(sample, *held), key=key, where=record.where)
+    return replace(made, image=next(iter(found), None), more_images=found[1:], suffix=next(map(kind_of, held), None))
 
 
 def _conversation_in(
@@ -191,12 +228,12 @@ def _box_members(
         notes["bad boxes left out"] += len(spans) - len(kept)
         corners, spans = corners[kept], [spans[number] for number in kept]
     return {
-        BOXES: dump_pickle(centred(corners).astype(np.float32, order="C")),
+        BOXES: dump_pickle(to_centred(corners).astype(np.float32, order="C")),
         SPANS: dump_pickle(np.array(spans, np.int32).reshape(-1, 2)),
     }
 
 
-def _add_logits(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:
+def add_logits(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:
     """A row for each box, with 1 at the detector's tokens of its phrase."""
     if LOGITS in members:
         return
@@ -216,7 +253,7 @@ def _add_logits(members: dict[str, bytes], notes: defaultdict[str, int]) -> None
     members[LOGITS] = dump_pickle(logits)
 
 
-def _use_tensors(members: dict[str, bytes]) -> None:
+def use_tensors(members: dict[str, bytes]) -> None:
     """As CoVLM's own loader wants them."""
     for suffix in (BOXES, LOGITS):
         if suffix in members:

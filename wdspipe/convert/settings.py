@@ -1,5 +1,6 @@
 """Everything that decides a conversion's bytes."""
 
+import pickle
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -82,6 +83,14 @@ class Settings(Options):
         if self.eval_mod and self.near is None:  # PixelModel's rule has no near copies.
             return replace(self, near=self.hash != "png-md5")
         return self
+
+    def check_travels(self) -> None:
+        """Refuse a function that cannot be sent to worker processes."""
+        try:
+            pickle.dumps(self.transform)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            remedy = "define it at a module's top level, or pass workers=0"
+            raise UsageError(f"workers cannot get this transform: {remedy}") from None
 
     @property
     def wants_jpeg(self) -> bool:

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -57,9 +56,11 @@ def side_of(digest: str, eval_mod: int) -> str:
     return SIDES[int(digest, 16) % eval_mod == 0]
 
 
-def read_hashes(folder: str | os.PathLike[str], storage: Storage | None = None) -> KeptHashes | None:
-    """The hashes kept with one side of a split, such as `OUT/train`, local or remote. None where there are none."""
-    place, storage = urls.normalize(os.fspath(folder)), storage or Storage()
+def kept_hashes(locations: patterns.Locations, storage: Storage) -> KeptHashes | None:
+    """The source images' hashes, if the locations name one whole side of a split, such as `OUT/train`."""
+    place = _one_place(locations)
+    if place is None or not storage.is_folder(place):
+        return None
     url = urls.join(place, HASHES)
     try:
         kind, *hashes = storage.read(url).decode("ascii", "replace").split() or [""]
@@ -116,12 +117,6 @@ def find_split(locations: patterns.Locations, storage: Storage) -> Split | None:
         raise DataError(f"{urls.redact(url)} is not the manifest of a split")
     samples = {side: _count_so_far(urls.join(folder, side), count, storage) for side, count in samples.items()}
     return Split(folder, eval_mod, {side: count for side, count in samples.items() if count}, bool(data.get("grouped")))
-
-
-def kept_hashes(locations: patterns.Locations, storage: Storage) -> KeptHashes | None:
-    """The source images' hashes, if the locations name one whole side of a split."""
-    place = _one_place(locations)
-    return read_hashes(place, storage) if place and storage.is_folder(place) else None
 
 
 def _one_place(locations: patterns.Locations) -> str | None:

@@ -1,45 +1,48 @@
-"""Records as staged samples: all that is left to do is to put them into a shard."""
+"""A worker's task: a chunk of records as staged samples, which need only be put into a shard.
+
+A chunk leaves two files in the work folder. Its data holds the samples, but only the path of an image that passes
+through. Its result says what became of each record, which is all that planning the shards needs.
+"""
 
 import hashlib
+import inspect
 import io
+import json
 import marshal
 import os
+import pickle
 from collections import defaultdict
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from wdspipe import limits
+from wdspipe.convert import samples
+from wdspipe.convert.chunks import SourceItem
 from wdspipe.convert.identity import stored_identity, wording
-from wdspipe.convert.images import File, PreparedImage, prepare_image, prepare_others
+from wdspipe.convert.images import Files, Given, Prepared, PreparedImage, prepare_image, prepare_others, with_name
+from wdspipe.convert.planning import Staged
 from wdspipe.convert.report import FirstSamples, why_not_for_models
-from wdspipe.convert.samples import (
-    check_caption,
-    encoded,
-    in_stored_form,
-    make_members,
-    may_be_in_old_form,
-    with_turns_opened,
-)
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.transforming import UNCHANGED, RecordTransform
-from wdspipe.convert.videos import PreparedVideo, VideoPreparer
+from wdspipe.convert.videos import VideoPreparer
 from wdspipe.errors import BadSample, Skip
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.videos import videos_last
 from wdspipe.shards.tar.headers import BLOCK, file_header
-from wdspipe.shards.writing.jobs import SourceChanged
-from wdspipe.sources.base import Record, Rejected
+from wdspipe.shards.writing.jobs import VERSION, SourceChanged
+from wdspipe.sources.base import Record, Rejected, content_digest
 from wdspipe.sources.image_paths import ImageResolver, read_file
+from wdspipe.storage.atomic import write_atomically
 
 STAGED, REJECTED, FILTERED = range(3)
 """An outcome's first field. A staged sample goes on with its notes, why models skip it, and most of `Staged`."""
-
-SourceItem: TypeAlias = Record | Rejected | Skip
-_Prepared: TypeAlias = PreparedImage | PreparedVideo
 
 _CHECKED_COPIES = 10
 """After so many sound ones in a row, a chunk's samples from other shards pass unread. Reading them is dear."""
@@ -47,112 +50,180 @@ _MARSHAL_VERSION = 2
 """The last whose bytes depend on the values alone."""
 
 
-Files: TypeAlias = dict[str | Path, File | BadSample]
+class ChunkResult(NamedTuple):
+    """What became of each record of a chunk, and a sample or two in short. A finished job keeps only the digests.
+
+    Attributes:
+        stamp: a digest of its records, and of its files' sizes and times.
+        content: a digest of what was made of them.
+    """
+
+    stamp: str
+    content: str
+    data_checksum: str = ""
+    outcomes: Sequence[Any] = ()
+    shown: Sequence[dict[str, Any]] = ()
 
 
-def find_files(items: list[SourceItem], resolver: ImageResolver) -> Files:
-    files: Files = {}
-    for item in items:
-        for image in item.files() if isinstance(item, Record) else ():
-            if not (isinstance(image, bytes) or image in files):
-                try:
-                    is_name = isinstance(image, str)
-                    files[image] = File(*resolver.find(str(image))) if is_name else File(os.path.abspath(image), None)
-                except BadSample as error:
-                    files[image] = error
-    return files
+@dataclass(frozen=True)
+class Chunk:
+    """Records to stage.
+
+    Attributes:
+        inner_settings: for images inside a record's members, whose format stays unless one was asked for.
+        unique: the numbers of the items that are known to be no duplicates, and so need no hash of their pixels.
+        sealed: its result, if the job had finished.
+        work: the work folder. Without one, nothing is kept.
+    """
+
+    number: int
+    items: list[SourceItem]
+    settings: Settings
+    inner_settings: Settings
+    resolver: ImageResolver
+    is_appended: bool
+    unique: tuple[int, ...]
+    sealed: ChunkResult | None
+    work: Path | None = None
+    needs_data: bool = False
 
 
-class Unstager:
-    """Reads staged samples back. A member that is a file's bytes is staged as that file's path and checksum."""
+def data_path(work: Path, number: int) -> Path:
+    return work / f"{number:06d}.data"
 
-    def __init__(self) -> None:
-        self._last = "", b""
-        self._most_bytes = limits.MEMBER_BYTES.value
 
-    def sample(self, staged: bytes) -> tuple[str, dict[str, bytes]]:
-        key, members, files = marshal.loads(staged)
-        for name, (path, checksum) in files.items():
-            members[name] = self._read(path, checksum)
-        return key, members
+def is_only_copied(chunk: Chunk) -> bool:
+    """Whether its samples are JPEGs from other shards that nothing looks into. Sending those is most of their cost."""
+    settings = chunk.settings
+    if not settings.keeps_images or settings.transform or settings.logits or settings.ignore_fields:
+        return False
+    records = (item for item in chunk.items if isinstance(item, Record))
+    return all(record.suffix in ("jpg", "jpeg") and not samples.may_be_in_old_form(record) for record in records)
 
-    def _read(self, path: str, checksum: int) -> bytes:
-        if path != self._last[0]:
-            try:
-                self._last = path, read_file(path, self._most_bytes)
-            except BadSample as error:
-                raise SourceChanged(f"{path}: {error}") from None
-            if xxh3_64_intdigest(self._last[1]) != checksum:
-                raise SourceChanged(path)
-        return self._last[1]
+
+def stage_chunk(chunk: Chunk) -> tuple[ChunkResult, list[str]]:
+    """Stage a chunk, unless an earlier try has. Gives its result, and the files that it names.
+
+    Raises:
+        SourceChanged: an earlier try made something else of it.
+    """
+    files = Files((one for item in chunk.items if isinstance(item, Record) for one in item.files()), chunk.resolver)
+    used, stamp = [file.path for file in files.found.values()], _stamp(chunk, files)
+    path = chunk.work and data_path(chunk.work, chunk.number)
+    earlier = _earlier_result(path) if path else chunk.sealed
+    if earlier and earlier.stamp == stamp and not (path and chunk.needs_data and _lacks_data(path, earlier)):
+        return earlier, used
+
+    stage, unique = Stage(chunk, files), set(chunk.unique)
+    outcomes = [stage.add(item, is_unique=number in unique) for number, item in enumerate(chunk.items)]
+    data = stage.data.getvalue()
+    result = ChunkResult(stamp, stage.digest.hexdigest(), xxh3_64_hexdigest(data), outcomes, stage.first_samples.shown)
+    if (earlier or chunk.sealed or result).content != result.content:
+        places = [item.where for item in chunk.items if not isinstance(item, Skip) and item.where] or ["one", "another"]
+        raise SourceChanged(f"between {places[0]} and {places[-1]}")
+    if path:  # Neither waits for the disk, since a rerun checks what it finds.
+        if chunk.needs_data:
+            write_atomically(path, data, sync=False)
+        write_atomically(path.with_suffix(".json"), json.dumps(result).encode(), sync=False)
+    return result, used
+
+
+def _stamp(chunk: Chunk, files: Files) -> str:
+    states: list[object] = []
+    for file in files.found.values():
+        with suppress(OSError, ValueError):
+            status = os.stat(file.path)
+            states.append((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if function := chunk.settings.function:  # The file that defines it, so that a rerun notices an edit.
+        module = inspect.getmodule(getattr(function, "func", function))
+        states.append(content_digest(getattr(module, "__file__", None) or ""))
+    digest = xxh3_64()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.fast = True  # No memo, so that equal values give equal bytes.
+    pickler.dump((VERSION, chunk.items, chunk.unique, states))
+    return digest.hexdigest()
+
+
+def _earlier_result(data: Path) -> ChunkResult | None:
+    with suppress(FileNotFoundError, ValueError):
+        return ChunkResult(*json.loads(data.with_suffix(".json").read_bytes()))
+    return None
+
+
+def _lacks_data(data: Path, result: ChunkResult) -> bool:
+    return not data.exists() or xxh3_64_hexdigest(data.read_bytes()) != result.data_checksum
+
+
+def unstaged(work: Path, staged: Iterable[Staged]) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """Each sample's key and members. A member that is a file's bytes is staged as that file's path and checksum."""
+    most_bytes = limits.MEMBER_BYTES.value
+
+    @lru_cache(maxsize=1)
+    def content(path: str, checksum: int) -> bytes:
+        try:
+            data = read_file(path, most_bytes)
+        except BadSample as error:
+            raise SourceChanged(f"{path}: {error}") from None
+        if xxh3_64_intdigest(data) != checksum:
+            raise SourceChanged(path)
+        return data
+
+    for chunk, neighbours in groupby(staged, lambda sample: sample.chunk):
+        with open(data_path(work, chunk), "rb", buffering=0) as file:
+            for sample in neighbours:
+                key, members, files = marshal.loads(os.pread(file.fileno(), sample.length, sample.offset))
+                yield key, members | {name: content(*place) for name, place in files.items()}
 
 
 class Stage:
-    """The staged samples of one chunk.
+    """The staged samples of one chunk. `digest` is of all that was made, to tell whether another try makes the same."""
 
-    Attributes:
-        digest: of all that was made, to tell whether another try makes the same.
-
-    `inner_settings` are for images that come stored inside a record's members, whose format stays unless one was
-    asked for.
-    """
-
-    def __init__(self, settings: Settings, inner_settings: Settings, files: Files, *, is_appended: bool) -> None:
-        self._settings = self._image_settings = settings
-        self._without_dedupe = replace(settings, dedupe=False)
-        self._inner_settings = None if inner_settings.keeps_images else inner_settings
-        self._is_appended = is_appended
-        # Not methods: the preparer of videos keeps them, and that circle would hold each chunk until garbage is sought.
-        self._file, self._data = partial(_file_in, files), partial(_data_in, files, limits.MEMBER_BYTES.value)
-        function = settings.function
-        self._transform = None if function is None else RecordTransform(function, settings)
+    def __init__(self, chunk: Chunk, files: Files) -> None:
+        self._settings, self._is_appended, self._files = chunk.settings, chunk.is_appended, files
+        self._without_dedupe = replace(chunk.settings, dedupe=False)
+        self._inner_settings = None if chunk.inner_settings.keeps_images else chunk.inner_settings
+        self._function = chunk.settings.function
         self._most_bytes = limits.MEMBER_BYTES.value
-        self._last: tuple[object, Settings, PreparedImage | Skip] | None = None
-        self._videos = VideoPreparer(settings, self._file, self._data)
+        self._last: tuple[Given, Settings, PreparedImage | Skip] | None = None
+        self._videos = VideoPreparer(chunk.settings, files)
         self._sound_copies = 0
         self.data = io.BytesIO()
         self.digest = xxh3_64()
         self.first_samples = FirstSamples()
 
     def add(self, item: SourceItem, *, is_unique: bool) -> list[Any]:
-        """The item's outcome. One that `is_unique` needs no hash of its pixels."""
-        self._image_settings = self._without_dedupe if is_unique else self._settings
+        """The item's outcome."""
         if isinstance(item, Record):
             try:
-                return self._stage(item)
+                return self._stage(item, self._without_dedupe if is_unique else self._settings)
             except BadSample as error:
-                is_named = isinstance(item.image, str) and not item.more_images
-                is_named &= str(item.image) not in item.where + error.detail
-                detail = ": ".join(filter(None, (str(item.image) if is_named else "", error.detail)))
+                name = item.image if isinstance(item.image, str) and not item.more_images else ""
+                detail = error.detail if name in item.where + error.detail else with_name(error, name).detail
                 item = Rejected(item.where or f"sample {item.key}", error.reason, detail)
             except Skip as skip:
                 item = skip
         self.digest.update(item.reason.encode())
         return [FILTERED, item.reason] if isinstance(item, Skip) else [REJECTED, item.where, item.reason, item.detail]
 
-    def _stage(self, record: Record) -> list[Any]:
+    def _stage(self, record: Record, image_settings: Settings) -> list[Any]:
         settings, key, notes = self._settings, str(record.key), defaultdict(int, record.notes)
         if record.members:
-            if set(map(type, record.members.values())) != {bytes}:
-                record = replace(record, members=encoded(record.members))
-            if settings.ignore_fields:
-                record = with_turns_opened(record, self._as_stored(record))
-            if may_be_in_old_form(record):
-                record = in_stored_form(record, self._as_stored(record))
-        videos: list[PreparedVideo] = []
-        if self._videos.has_videos(record):
-            record, videos = self._videos.stored(record)
-        if self._transform:
-            unchanged = [prepare_image(self._data(one), UNCHANGED, file=self._file(one)) for one in record.images]
-            record = self._transform(record, unchanged, notes)
+            record = samples.with_stored_members(record, self._files, settings)
+        record, videos = self._videos.stored(record)
+        if self._function is not None:
+            record = samples.transformed_record(self._function, record, self._files, settings, notes)
         if settings.min_caption or settings.max_caption:
-            check_caption(record, settings)
-        own, others = self._images(record), []
+            samples.check_caption(record, settings)
+        own, others = self._images(record, image_settings), []
         if record.members and self._inner_settings:
             stored = dict(record.members)
             others = prepare_others(stored, bool(own), self._inner_settings, notes)
             record = replace(record, members=stored)
-        members = make_members(record, own, settings, notes)
+        members = samples.make_members(record, own, settings, notes)
+        if settings.logits:
+            samples.add_logits(members, notes)
+        if settings.tensors:
+            samples.use_tensors(members)
         members = videos_last(members) if videos else members
         if not members:
             raise BadSample("no members")
@@ -160,7 +231,7 @@ class Stage:
             raise BadSample("member too large", f"it is past {limits.MEMBER_BYTES}")
 
         images = own + others
-        media: list[_Prepared] = [*images, *videos]
+        media: list[Prepared] = [*images, *videos]
         for medium in media:
             if medium.changed or medium.warning:
                 notes |= dict.fromkeys(filter(None, (medium.changed, medium.warning)), 1)
@@ -175,11 +246,7 @@ class Stage:
         place = self._write(key, members, [*own, *videos])
         return [STAGED, counted, skipped, *place, _size_in_shard(key, members), *hashes, *identity]
 
-    def _as_stored(self, record: Record) -> Sample:
-        image = {} if record.image is None else {record.suffix or "jpg": self._data(record.image)}
-        return Sample(image, **record.members)
-
-    def _write(self, key: str, members: dict[str, bytes], media: list[_Prepared]) -> tuple[int, int]:
+    def _write(self, key: str, members: dict[str, bytes], media: list[Prepared]) -> tuple[int, int]:
         """Stage a sample that has these among its members. Gives its offset and length."""
         digested: dict[str, bytes | int] = dict(members)
         staged, files = dict(members), {}
@@ -192,51 +259,38 @@ class Stage:
         self.digest.update(marshal.dumps((key, digested), _MARSHAL_VERSION))
         return self.data.tell(), self.data.write(marshal.dumps((key, staged, files), _MARSHAL_VERSION))
 
-    def _hashes(self, sample: Sample, images: list[_Prepared]) -> tuple[str, int, str, int]:
+    def _hashes(self, sample: Sample, images: list[Prepared]) -> tuple[str, int, str, int]:
         """`Staged`'s image, wording, images and pixels. A sample without an image goes by its words."""
         words = wording(sample)
         hashes = [image.hashes or f"{image.checksum:032x}" for image in images]
         hashes = hashes or [hashlib.md5(words, usedforsecurity=False).hexdigest()]
         is_tied = len(hashes) > 1 or self._settings.near
-        exact = "".join(image.exact for image in images if isinstance(image, PreparedImage))
+        exact = "".join(image.exact for image in images)
         pixels = xxh3_64_intdigest(exact.encode(), seed=1)
         return hashes[0][:32], xxh3_64_intdigest(words), " ".join(hashes) if is_tied else "", pixels
 
-    def _images(self, record: Record) -> list[PreparedImage]:
+    def _images(self, record: Record, settings: Settings) -> list[PreparedImage]:
         if not record.more_images:
-            return [] if record.image is None else [self._image(record.image, record.suffix)]
+            return [] if record.image is None else [self._image(record.image, record.suffix, settings)]
         images: list[PreparedImage] = []
         for image in record.images:
             try:
-                images.append(self._image(image, None))
+                images.append(self._image(image, None, settings))
             except BadSample as error:
-                name = f"image {len(images) + 1}" if isinstance(image, bytes) else str(image)
-                raise BadSample(error.reason, ": ".join(filter(None, (name, error.detail)))) from None
+                raise with_name(error, f"image {len(images) + 1}" if isinstance(image, bytes) else str(image)) from None
         return images
 
-    def _image(self, image: bytes | str | Path, suffix: str | None) -> PreparedImage:
+    def _image(self, image: Given, suffix: str | None, settings: Settings) -> PreparedImage:
         """An image's captions mostly follow one another, and it is prepared once for them all."""
-        settings = self._image_settings
         if self._last is None or self._last[0] != image or (settings.dedupe and not self._last[1].dedupe):
             try:
-                self._last = image, settings, prepare_image(self._data(image), settings, suffix, self._file(image))
+                prepared = prepare_image(self._files.data(image), settings, suffix, self._files.file(image))
+                self._last = image, settings, prepared
             except Skip as skip:
                 self._last = image, settings, skip
         if isinstance(self._last[2], Skip):
             raise self._last[2]
         return self._last[2]
-
-
-def _file_in(files: Files, image: bytes | str | Path) -> File | None:
-    file = None if isinstance(image, bytes) else files[image]
-    if isinstance(file, BadSample):
-        raise file
-    return file
-
-
-def _data_in(files: Files, most_bytes: int, image: bytes | str | Path) -> bytes:
-    file = _file_in(files, image)
-    return read_file(file.path, most_bytes) if file else cast(bytes, image)
 
 
 def _size_in_shard(key: str, sample: dict[str, bytes]) -> int:

@@ -2,17 +2,18 @@
 
 import hashlib
 import math
-import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from threading import Lock
+from typing import TypeAlias
 
 import numpy as np
 from cachetools import LRUCache, cached
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
-from wdspipe.convert.images import File, scale_for
+from wdspipe.convert.images import File, Files, Given, Prepared, scale_for, with_name
 from wdspipe.convert.settings import Settings
 from wdspipe.errors import BadSample
 from wdspipe.media.decoding import Pixels
@@ -30,31 +31,16 @@ from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import TIMELINE, VIDEO_SUFFIXES, is_video_name
 from wdspipe.sources.base import Record
 
-T = TypeVar("T")
-
-Given: TypeAlias = bytes | str | Path
 _Frames: TypeAlias = Callable[[Times, Size], Iterator[Pixels]]
 
 _VIDEO_BYTES = 4 << 20
-_REMEMBERED_FILES = 64
 
 
-@dataclass(frozen=True)
-class PreparedVideo:
-    """A video ready for a shard. Its attributes are those of `PreparedImage`.
+@dataclass
+class PreparedVideo(Prepared):
+    """Its `hashes` are of the whole source, so that a split keeps the clips of one video together."""
 
-    Attributes:
-        hashes: of the whole source, so that a split keeps the clips of one video together.
-    """
-
-    file: File | None
-    suffix: str
-    data: bytes
     timeline: Timeline
-    checksum: int
-    hashes: str
-    changed: str | None
-    warning: None = None
 
 
 def clips_of(record: Record) -> bytes:
@@ -72,24 +58,21 @@ def video_bytes(record: Record) -> int:
     return sum(max(size, _VIDEO_BYTES) for size in held)
 
 
+@dataclass
 class VideoPreparer:
-    """Rows about one video mostly follow one another, so the last file and the last result are kept.
+    """Rows about one video mostly follow one another, so the last file and the last result are kept."""
 
-    Args:
-        file_of, read: where an image or a video that a record gives lies, and its bytes.
-    """
-
-    def __init__(
-        self, settings: Settings, file_of: Callable[[Given], File | None], read: Callable[[Given], bytes]
-    ) -> None:
-        self._settings, self._file_of, self._read = settings, file_of, read
-        self._source: tuple[Given, StoredVideo] | None = None
-        self._last: tuple[Footage, PreparedVideo] | None = None
+    _settings: Settings
+    _files: Files
+    _source: tuple[Given, StoredVideo] | None = None
+    _last: tuple[Footage, PreparedVideo] | None = None
 
     def stored(self, record: Record) -> tuple[Record, list[PreparedVideo]]:
         """The record with its videos and their timelines as members, wherever it had them."""
         members = dict(record.members)
-        names = video_members(members)
+        names = video_members(members) if members else []
+        if not (record.videos or names or (record.suffix is None and self._is_video(record.image))):
+            return record, []
         videos = list(map(self._of_video, read_videos(members), names))
         for name in names:
             del members[name]
@@ -101,22 +84,17 @@ class VideoPreparer:
             members |= {name: video.data, name + TIMELINE: video.timeline.to_json()}
         return replace(record, videos=(), members=members), videos
 
-    def has_videos(self, record: Record) -> bool:
-        in_members = record.members and video_members(dict(record.members))
-        return bool(record.videos or in_members or (record.suffix is None and self._is_video(record.image)))
-
     def _is_video(self, given: Given | None) -> bool:
         if given is None or isinstance(given, bytes):
             return container_of(given or b"") is not None
         try:
-            return is_video_name(file.path if (file := self._file_of(given)) else "")
+            return is_video_name(file.path if (file := self._files.file(given)) else "")
         except BadSample:
             return is_video_name(str(given))
 
     def _without_videos_as_images(self, record: Record) -> Record:
         """A folder, or a table's column such as `file_name`, gives its videos where others give images."""
-        given = [one for one in (record.image, *record.more_images) if one is not None]
-        if record.suffix or not (files := list(filter(self._is_video, given))):
+        if record.suffix or not (files := list(filter(self._is_video, record.images))):
             return record
         row = dict(record.info or {})
         if len(record.videos) == len(files):  # The JSON beside a video may name it once more.
@@ -124,7 +102,7 @@ class VideoPreparer:
         else:
             videos = [*(footage_of(file, row) for file in files), *record.videos]
         name = row.pop("image", None) or (files[0] if isinstance(files[0], str) else None)
-        images = [one for one in given if one not in files]
+        images = [one for one in record.images if one not in files]
         info = {"video": name, **row} if name else row
         return replace(record, image=next(iter(images), None), more_images=images[1:], videos=videos, info=info)
 
@@ -135,7 +113,7 @@ class VideoPreparer:
             except BadSample as error:
                 name = footage.files[0] if isinstance(footage.files[0], str) else ""
                 reason = error.reason if footage.are_frames else error.reason.replace("image", "video")
-                raise BadSample(reason, ": ".join(filter(None, (name, error.detail)))) from None
+                raise with_name(BadSample(reason, error.detail), name) from None
         return self._last[1]
 
     def _of_video(
@@ -149,22 +127,22 @@ class VideoPreparer:
             return decode(data, whole, times, size)
 
         if fps or scale < 1:
-            return _made(hashes, *self._encoded(frames, clip, data), "samples with a video in the cheap form")
+            return self._encoded(frames, clip, data, hashes, "samples with a video in the cheap form")
         if self._settings.decode_all:
-            for _ in frames(clip.times, (16, 16)):
-                pass
+            deque(frames(clip.times, (16, 16)), maxlen=0)
         if len(clip) == len(whole):
-            checksum = xxh3_64_intdigest(data)
-            return PreparedVideo(file, _suffix_of(data, name), data, whole, checksum, hashes, None)
+            own = name.rpartition(".")[2].lower()
+            suffix = own if own in VIDEO_SUFFIXES else container_of(data) or "mp4"
+            return PreparedVideo(suffix, data, file, hashes, None, whole)
         if packets := cut(data, clip):
-            return _made(hashes, *packets, "samples with a clip cut from its video")
-        return _made(hashes, *self._encoded(frames, clip, data), "samples with a clip that had to be encoded anew")
+            return PreparedVideo("mp4", packets[0], None, hashes, "samples with a clip cut from its video", packets[1])
+        return self._encoded(frames, clip, data, hashes, "samples with a clip that had to be encoded anew")
 
     def _of_file(self, footage: Footage) -> PreparedVideo:
         (given,) = footage.files
         if self._source is None or self._source[0] != given:
-            self._source = given, StoredVideo(data := self._read(given), _timeline_of(data))
-        file, video = self._file_of(given), self._source[1]
+            self._source = given, StoredVideo(data := self._files.data(given), _timeline_of(data))
+        file, video = self._files.file(given), self._source[1]
         return self._of_video(video, file.path if file else "", file, footage.start, footage.end)
 
     def _of_frames(self, footage: Footage) -> PreparedVideo:
@@ -172,27 +150,24 @@ class VideoPreparer:
         if not rate:
             raise BadSample("frames without a rate", "give the row a field fps, or pass --video-fps")
         check_frames(len(footage.files))
-        size = StoredImage(self._read(footage.files[0])).size
+        size = StoredImage(self._files.data(footage.files[0])).size
         check_size(size)
         whole = Timeline(size, np.arange(len(footage.files)) / rate, len(footage.files) / rate, rate)
 
         def frames(times: Times, size: Size) -> Iterator[Pixels]:
             for number in whole.times.searchsorted(times):
-                yield StoredImage(self._read(footage.files[number])).render([View(size, size)])[0]
+                yield StoredImage(self._files.data(footage.files[number])).render([View(size, size)])[0]
 
-        made = self._encoded(frames, whole.between(footage.start, footage.end))
-        hashes = _digest(map(self._read, footage.files)) if self._settings.needs_hashes else ""
-        return _made(hashes, *made, "samples whose frames were made a video")
+        clip = whole.between(footage.start, footage.end)
+        hashes = _digest(map(self._files.data, footage.files)) if self._settings.needs_hashes else ""
+        return self._encoded(frames, clip, None, hashes, "samples whose frames were made a video")
 
-    def _encoded(self, frames: _Frames, clip: Timeline, source: bytes | None = None) -> tuple[bytes, Timeline]:
+    def _encoded(self, frames: _Frames, clip: Timeline, source: bytes | None, hashes: str, why: str) -> PreparedVideo:
         fps, size = self._settings.video_fps, even_size(clip.size, scale_for(clip.size, self._settings))
         times = clip.times[clip.at_rate(fps)] if fps else clip.times
         kept = Timeline.of(size, times, clip.end, stated_rate=fps or 0) if len(times) < len(clip) else clip
-        return encode(frames(times, size), replace(kept, size=size, duration=clip.duration), source)
-
-
-def _made(hashes: str, data: bytes, timeline: Timeline, change: str) -> PreparedVideo:
-    return PreparedVideo(None, "mp4", data, timeline, xxh3_64_intdigest(data), hashes, change)
+        data, timeline = encode(frames(times, size), replace(kept, size=size, duration=clip.duration), source)
+        return PreparedVideo("mp4", data, None, hashes, why, timeline)
 
 
 def _digest(sources: Iterable[bytes]) -> str:
@@ -202,16 +177,6 @@ def _digest(sources: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _once_for_a_file(function: Callable[[bytes], T]) -> Callable[[bytes], T]:
-    """A long video's rows span many chunks, and need not be neighbours."""
-    return cached(LRUCache(_REMEMBERED_FILES), key=xxh3_128_digest, lock=threading.Lock())(function)
-
-
-_timeline_of = _once_for_a_file(probe)
-_digest_of_file = _once_for_a_file(lambda data: _digest([data]))
-
-
-def _suffix_of(data: bytes, name: str) -> str:
-    """The file's own if it has a usual one, and else by its content."""
-    own = name.rpartition(".")[2].lower()
-    return own if own in VIDEO_SUFFIXES else container_of(data) or "mp4"
+# A long video's rows span many chunks, and need not be neighbours.
+_timeline_of = cached(LRUCache(64), key=xxh3_128_digest, lock=Lock())(probe)
+_digest_of_file = cached(LRUCache(64), key=xxh3_128_digest, lock=Lock())(lambda data: _digest([data]))
