@@ -3,15 +3,13 @@
 import math
 import pickle
 from dataclasses import replace
+from typing import Any
 
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.epochs import Epochs
 from wdspipe.loading.locate import LocatedSource
-from wdspipe.loading.plans.blocks import Backlog
-from wdspipe.loading.plans.dealing import share_of_pass
-from wdspipe.loading.plans.indexed import IndexedPlan
-from wdspipe.loading.plans.plan import Plan
-from wdspipe.loading.plans.streamed import StreamedPlan
+from wdspipe.loading.plans.blocks import Backlog, share_of_pass
+from wdspipe.loading.plans.plan import IndexedPlan, Plan, StreamedPlan
 from wdspipe.loading.positions import RankLayout, RankState, ReaderState, SourceRecord, SourceState
 
 BLOCK_SAMPLES = 1024
@@ -39,10 +37,14 @@ _MOST_PASSED_OVER = 64
 
 def make_plans(config: LoaderConfig, readers: int) -> list[Plan]:
     """A plan for each source, for this many readers over all ranks."""
-    return [_make_plan(config, place, portion, readers) for place, portion in enumerate(config.weights.portions())]
+    sources = zip(config.sources, config.weights.portions(), strict=True)
+    return [
+        _make_plan(config, place, portion).fitted(readers, source.cheap_stripes)
+        for place, (source, portion) in enumerate(sources)
+    ]
 
 
-def _make_plan(config: LoaderConfig, place: int, portion: float, readers: int) -> Plan:
+def _make_plan(config: LoaderConfig, place: int, portion: float) -> Plan:
     source = config.sources[place]
     indexed = source.catalog.counts is not None
     few = _FEW_SAMPLES if source.task.max_length is None else _FEW_PACKED_SAMPLES
@@ -65,28 +67,27 @@ def _make_plan(config: LoaderConfig, place: int, portion: float, readers: int) -
     first_block = max(for_a_batch, few if source.is_local or config.block_samples else min(few, samples // 4))
     first_block = first_block if 2 * first_block <= samples else 0
 
-    plan: Plan
+    passes = config.weights.passes[place] if config.weights.passes else 1
+    terms: dict[str, Any] = {"shuffle": config.shuffle, "endless": config.resampled, "passes": passes}
     if indexed:
-        plan = IndexedPlan(
+        return IndexedPlan(
             units=source.catalog.samples,
             block_samples=samples,
             block_bytes=most_bytes,
             first_block=first_block,
             group=source.group_samples,
+            **terms,
         )
-    else:
-        span = min(1 / source.chosen_fraction, _MOST_PASSED_OVER)
-        plan = StreamedPlan(
-            units=len(source.shards),
-            block_samples=round(samples * span),
-            block_bytes=most_bytes,
-            first_block=round(first_block * span),
-            group=math.ceil(samples * span / _STREAMED_GROUPS),
-            open_shards=_open_shards(config, source, portion, samples, most_bytes),
-        )
-    if config.weights.passes:
-        plan = replace(plan, passes=config.weights.passes[place])
-    return fit_plan(config, plan, readers, source.cheap_stripes)
+    span = min(1 / source.chosen_fraction, _MOST_PASSED_OVER)
+    return StreamedPlan(
+        units=len(source.shards),
+        block_samples=round(samples * span),
+        block_bytes=most_bytes,
+        first_block=round(first_block * span),
+        group=math.ceil(samples * span / _STREAMED_GROUPS),
+        open_shards=_open_shards(config, source, portion, samples, most_bytes),
+        **terms,
+    )
 
 
 def _open_shards(config: LoaderConfig, source: LocatedSource, portion: float, samples: int, size: int | None) -> int:
@@ -100,19 +101,6 @@ def _open_shards(config: LoaderConfig, source: LocatedSource, portion: float, sa
     return most
 
 
-def fit_plan(config: LoaderConfig, plan: Plan, readers: int, cheap_stripes: int) -> Plan:
-    """The plan with what depends on the number of readers."""
-    plan = plan.fitted(readers, cheap_stripes)
-    if config.resampled and not config.shuffle and readers > 1 and plan.turned_from is None:
-        plan = replace(plan, turned_from=1)
-    return plan
-
-
-def resized(plan: Plan, like: Plan) -> Plan:
-    """The plan with the sizes of another's blocks."""
-    return replace(plan, block_samples=like.block_samples, block_bytes=like.block_bytes, first_block=like.first_block)
-
-
 def first_backlog(config: LoaderConfig, plan: Plan, epoch: int, reader: int, readers: int, dealt: int = 0) -> Backlog:
     """A reader's work from the start of an epoch.
 
@@ -120,7 +108,7 @@ def first_backlog(config: LoaderConfig, plan: Plan, epoch: int, reader: int, rea
     are next in turn, so that none ends up with more than one unit above the others.
     """
     if config.resampled:
-        return Backlog([plan.endless_share(config.shuffle, epoch * plan.units, reader, readers)])
+        return Backlog([plan.endless_share(epoch * plan.units, reader, readers)])
     by_batch = plan.indexed and config.fills_evenly and not config.weights.passes
     grain, in_turn = config.batch_size if by_batch else 1, by_batch and not config.shuffle and readers > 1
     todo = []
@@ -151,11 +139,8 @@ def _first_backlogs(config: LoaderConfig, plans: list[Plan], epoch: int, reader:
 def begin_pass(config: LoaderConfig, layout: RankLayout, epochs: Epochs, before: RankState | None = None) -> RankState:
     """A rank at the start of the pass `epochs.epoch`. Sources keep the numbers that they had `before`."""
     plans = make_plans(config, layout.all_readers)
-    records = [SourceRecord(place, [plan]) for place, plan in enumerate(plans)]
-    if before is not None:
-        for record, old in zip(records, before.sources, strict=False):
-            record.number, record.row_size = old.number, old.row_size
-        records += [replace(old, plans=[]) for old in before.sources[len(records) :]]
+    olds = before.sources if before else [SourceRecord(place, []) for place in range(len(plans))]
+    records = [replace(old, plans=plans[place : place + 1]) for place, old in enumerate(olds)]
 
     def reader_state(reader: int) -> ReaderState:
         backlogs = _first_backlogs(config, plans, epochs.epoch, reader, layout.all_readers)

@@ -4,6 +4,7 @@ These hold positions, never samples. A rank has a `RankState`, its readers each 
 `SourceState` for each source, and those a `Backlog` for each of the source's `Plan`s.
 """
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,3 +94,6 @@ class RankState:
     readers: list[bytes]
     turn: int = 0
     is_redealt: bool = False
+
+    def unpickle_readers(self) -> list[ReaderState]:
+        return [pickle.loads(reader) for reader in self.readers]

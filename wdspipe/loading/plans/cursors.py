@@ -3,14 +3,16 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from wdspipe.loading.plans.fetching import LEEWAY
 from wdspipe.shards.shard import ENDING_REASONS, Damage, Found, Members, Shard
 from wdspipe.shards.tar.scan import before_loading
 from wdspipe.shards.tar.unread import stored_bytes
+
+LEEWAY = 0.25
+"""The share by which a block may exceed its planned bytes before it is divided. Chance alone seldom does that."""
 
 
 class Stripe(NamedTuple):
@@ -50,7 +52,7 @@ class Cursor:
     def has_ended(self) -> bool:
         return self._scan is None and not self._held
 
-    def fill(self, start: int, stop: int, budget: int | None, only: dict[int, int] | None = None) -> int:
+    def fill(self, start: int, stop: int, budget: int | None, only: Collection[int] | None = None) -> int:
         """Hold the entries from index `start` on, and one beyond. Gives `stop`, or where `budget` bytes ran out."""
         kept: deque[Found] = deque()
         size = 0
@@ -72,6 +74,9 @@ class Cursor:
         if self._shard is not None:
             self._shard.whole.check_pinned()
         return stop
+
+    def fill_only(self, indexes: Collection[int]) -> None:
+        self.fill(min(indexes), max(indexes) + 1, None, indexes)
 
     def take(self, stop: int) -> Iterator[Found]:
         """What is held before that index, with any damage that ends the shard there."""

@@ -1,17 +1,11 @@
 """Opening a block: it is read, prepared and packed into rows, for the first time or once more after a resume."""
 
-from typing import Any
-
 from wdspipe.errors import BadSample, DataError, Skip, StateError
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.counters import Counters
-from wdspipe.loading.locate import LocatedSource
 from wdspipe.loading.plans.blocks import Backlog, Block
-from wdspipe.loading.plans.fetching import BlockContents, Fetcher
-from wdspipe.loading.plans.indexed import IndexedFetcher, IndexedPlan
+from wdspipe.loading.plans.fetching import BlockContents, fetcher_of
 from wdspipe.loading.plans.plan import Plan
-from wdspipe.loading.plans.stream_fetcher import StreamFetcher
-from wdspipe.loading.plans.streamed import StreamedPlan
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.loading.stages.pack import digest_of_rows, pack_rows, shuffle_block
 from wdspipe.loading.stages.prepare import RowPiece, TaskSteps, describe_skip
@@ -28,7 +22,7 @@ class BlockPacker:
         self.plan = plan
         self.backlog = backlog
         self.steps = TaskSteps(source.task, source.columns, config.seed, number, source.name, source.transform)
-        self.fetcher = _fetcher(source, plan, seed_of(config.seed, number) if config.shuffle else None)
+        self.fetcher = fetcher_of(source, plan, seed_of(config.seed, number))
         self._config = config
         self._shares_rows = config.shares_rows[place]
 
@@ -130,10 +124,3 @@ def strike(block: Block, pieces: list[RowPiece]) -> None:
             block.cuts[piece.slot] = piece.stop
         elif piece.start:
             block.cuts.pop(piece.slot, None)
-
-
-def _fetcher(source: LocatedSource, plan: Plan, seed: int | None) -> Fetcher[Any]:
-    if isinstance(plan, IndexedPlan):
-        return IndexedFetcher(source, plan, seed)
-    assert isinstance(plan, StreamedPlan)
-    return StreamFetcher(source, plan, seed)

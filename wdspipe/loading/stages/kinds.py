@@ -18,7 +18,7 @@ import numpy as np
 from wdspipe.errors import UsageError
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.counters import Counters
-from wdspipe.loading.planning import first_backlog, fit_plan
+from wdspipe.loading.planning import first_backlog
 from wdspipe.loading.positions import RankLayout, RankState, ReaderState, SourceRecord, SourceState
 from wdspipe.loading.ranks import Tally
 from wdspipe.loading.shuffling import seed_of, spread
@@ -122,7 +122,7 @@ def check_shares(config: LoaderConfig, state: RankState, counters: Counters, tal
 
 def _begin(config: LoaderConfig, place: int, record: SourceRecord) -> SourceRows:
     """A lone reader's rows from the first pass on, apart from those of the run."""
-    plan = fit_plan(config, replace(record.plans[-1], first_block=0), 1, 0)
+    plan = replace(record.plans[-1], first_block=0).fitted(1, 0)
     state = ReaderState([SourceState([first_backlog(config, plan, 0, 0, 1)])] * (place + 1))
     source = SourceRows(config, place, replace(record, plans=[plan]), state)
     source.start_reading()

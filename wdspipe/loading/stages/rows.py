@@ -224,7 +224,7 @@ class SourceRows:
                 if not block.drawn:
                     return packer, block, todo
             if todo:
-                return packer, *plan.cut(todo, self._config.shuffle, is_first=not self.state.is_begun)
+                return packer, *plan.cut(todo, is_first=not self.state.is_begun)
         return None
 
     def _read_ahead(self) -> None:

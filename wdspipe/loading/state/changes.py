@@ -1,28 +1,22 @@
 """What differs between a state and the loader that is given it: which source is which, and what has changed."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from wdspipe.errors import StateError
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.positions import About
-from wdspipe.loading.state.stored import Saved, describe_sources
+from wdspipe.loading.state.stored import VERSION, Saved, describe_sources
 from wdspipe.storage import urls
 
 _FIXED_SETTINGS = ("seed", "shuffle", "resampled")
 _OF_CONTENT = ("shard contents", "shard indexes", "shard heads", "shard ends")
 _OF_NAMES = ("shard names", "first shard", "last shard")
-_OPAQUE = (
-    *_OF_CONTENT,
-    "shard names",
-    "shard counts",
-    "shard sizes",
-    "selected samples",
-    "joined columns",
-    "tokenizer",
-)
+_OF_LISTINGS = ("shard names", "shard counts", "shard sizes", "selected samples", "joined columns")
+_OPAQUE = (*_OF_CONTENT, *_OF_LISTINGS, "tokenizer")
 _SAME_PLACES = ("joined columns",)
 """These alter what samples hold, but not where they are."""
 _MOST_NAMED = 12
@@ -35,27 +29,26 @@ class SourceChange:
     Attributes:
         has_other_samples: its shards, its selection or `num_samples` have changed.
         has_other_rows: its samples become something else, so open blocks cannot be redone as they were.
-        has_other_blocks: `block_samples` has changed.
     """
 
     was: int | None
     has_other_samples: bool = False
     has_other_rows: bool = False
-    has_other_blocks: bool = False
-
-    @property
-    def is_repacked(self) -> bool:
-        return self.has_other_rows or self.has_other_blocks
 
 
 @dataclass
 class Changes:
-    """One entry for each source of the loader; whether the mix has other shares, and of samples or tokens."""
+    """One entry for each source of the loader; whether `block_samples`, `mix_by` and the shares have changed."""
 
+    described: list[str]
+    has_other_blocks: bool
+    has_other_measure: bool
+    has_other_shares: bool
     sources: list[SourceChange] = field(default_factory=list)
-    has_other_shares: bool = False
-    has_other_measure: bool = False
-    described: list[str] = field(default_factory=list)
+
+    @property
+    def has_other_rows(self) -> bool:
+        return any(change.has_other_rows for change in self.sources)
 
     def summary(self) -> str:
         more = len(self.described) - _MOST_NAMED
@@ -67,41 +60,48 @@ def find_changes(config: LoaderConfig, saved: Saved, *, allowed: bool) -> Change
     settings = _differences(saved.settings, config.settings())
     if fixed := [text for name, text in settings.items() if name in _FIXED_SETTINGS]:
         raise StateError(f"the state was saved with other settings, which a run cannot change: {'; '.join(fixed)}")
-    changes = Changes([], "mix_by" in settings, "mix_by" in settings, list(settings.values()))
     olds, news = [record.about for record in saved.state.sources], describe_sources(config)
     matches = _match(config, olds, news, allowed)
-
-    for place, old in enumerate(olds):
-        if place not in matches and not old.get("is_out"):
-            changes.described.append(f"{old['name']} is no longer in the mix")
-            changes.has_other_shares = True
+    of_shares = list(_share_differences(olds, news, matches))
+    changes = Changes(
+        described=[*settings.values(), *of_shares],
+        has_other_blocks=config.block_samples != saved.block_samples,
+        has_other_measure="mix_by" in settings,
+        has_other_shares="mix_by" in settings or bool(of_shares),
+    )
     for source, new, was in zip(config.sources, news, matches, strict=True):
-        change = SourceChange(was)
-        changes.sources.append(change)
-        if was is None or olds[was].get("is_out"):
-            changes.described.append(f"{source.name} is {'new' if was is None else 'back'} in the mix")
-            changes.has_other_shares = True
-        elif olds[was]["share"] != new["share"]:
-            changes.described.append(f"{source.name}: share was {olds[was]['share']} and is now {new['share']}")
-            changes.has_other_shares = True
-        if was is not None and (plans := saved.state.sources[was].plans):
-            data, use = _data_differences(olds[was], new), _use_differences(olds[was], new)
-            change.has_other_samples = any(name not in _SAME_PLACES for name in data)
-            if not change.has_other_samples:
-                source.contents.wait_for_known(olds[was], enumerate(range(len(source.shards))))
-            change.has_other_rows = bool(data or use)
-            change.has_other_blocks = config.block_samples != saved.block_samples
-            has_lost_index = olds[was]["data"]["samples"] is not None and source.catalog.counts is None
-            if plans[-1].indexed and has_lost_index and not change.has_other_samples:
+        changes.sources.append(change := SourceChange(was))
+        if was is None:
+            continue
+        old, plans = olds[was], saved.state.sources[was].plans
+        if saved.version == VERSION:  # The rows that it shares depend on the rest of the mix.
+            was_sharing = old["shares_rows"]
+            change.has_other_rows = was_sharing != new["shares_rows"] or (was_sharing and changes.has_other_shares)
+        if plans and (differences := source_differences(old, new)):
+            changes.described.append(f"{source.name}: {', '.join(differences)}")
+            change.has_other_rows = True
+            change.has_other_samples = any(name not in _SAME_PLACES for name in _data_differences(old, new))
+        if plans and not change.has_other_samples:
+            source.contents.wait_for_known(old, enumerate(range(len(source.shards))))
+            if plans[-1].indexed and old["data"]["samples"] is not None and source.catalog.counts is None:
                 raise StateError(f"{source.name} had an index when the state was saved: `wdspipe index` renews it")
-            if data or use:
-                changes.described.append(f"{source.name}: {', '.join(source_differences(olds[was], new))}")
     if changes.described and not allowed:
         raise StateError(
             f"the state was saved with other data or settings: {changes.summary()}. "
             "To take up these changes, resume with allow_changes=True"
         )
     return changes
+
+
+def _share_differences(olds: list[About], news: list[About], matches: list[int | None]) -> Iterator[str]:
+    for was, old in enumerate(olds):
+        if was not in matches and not old.get("is_out"):
+            yield f"{old['name']} is no longer in the mix"
+    for new, match in zip(news, matches, strict=True):
+        if match is None or olds[match].get("is_out"):
+            yield f"{new['name']} is {'new' if match is None else 'back'} in the mix"
+        elif olds[match]["share"] != new["share"]:
+            yield f"{new['name']}: share was {olds[match]['share']} and is now {new['share']}"
 
 
 def source_differences(old: About, new: About) -> list[str]:
@@ -119,38 +119,27 @@ def _match(config: LoaderConfig, olds: Sequence[About], news: Sequence[About], a
     labels = {source.name: set(source.catalog.labels) for source in config.sources}
     contents = {source.name: source.contents for source in config.sources}
 
-    def same_name(old: About, new: About) -> bool:
-        return bool(old["name"] == new["name"])
+    def is_alike(old: About, new: About) -> bool:
+        return not _data_differences(old, new)
 
-    def same_location(old: About, new: About) -> bool:
-        return not labels[new["name"]].isdisjoint(old["ends"])
-
-    def moved_folder(old: About, new: About) -> bool:
-        return _folder_name(old) == _folder_name(new) and not _data_differences(old, new)
-
-    def same_content(old: About, new: About) -> bool:
-        is_known = any(old["data"].get(name) and new["data"][name] for name in _OF_CONTENT)
-        return is_known and not _data_differences(old, new)
-
-    def unchanged(old: About, new: About) -> bool:
-        return same_name(old, new) and not _data_differences(old, new)
-
-    def shares_a_shard(old: About, new: About) -> bool:
-        return not contents[new["name"]].marks.isdisjoint(old.get("marks", ()))
-
-    def equal_listing(old: About, new: About) -> bool:
-        """Where changes are expected, names and counts alone do not tell a moved set from another in its place."""
-        return not allowed and not _data_differences(old, new)
-
+    signs: list[Callable[[About, About], bool]] = [
+        lambda old, new: old["name"] == new["name"] and is_alike(old, new),
+        lambda old, new: any(old["data"].get(key) and new["data"][key] for key in _OF_CONTENT) and is_alike(old, new),
+        lambda old, new: old["name"] == new["name"],
+        lambda old, new: not contents[new["name"]].marks.isdisjoint(old.get("marks", ())),  # A shard in common.
+        lambda old, new: not labels[new["name"]].isdisjoint(old["ends"]),  # A location in common.
+        lambda old, new: _folder_name(old) == _folder_name(new) and is_alike(old, new),
+        # Where changes are expected, names and counts alone do not tell a moved set from another in its place.
+        lambda old, new: not allowed and is_alike(old, new),
+    ]
     matches: list[int | None] = [None] * len(news)
     unmatched = dict(enumerate(olds))
-    for sign in (unchanged, same_content, same_name, shares_a_shard, same_location, moved_folder, equal_listing):
-        for place, new in enumerate(news):
-            for was, old in list(unmatched.items()):
-                may_match = same_name(old, new) or not (old["is_named"] and new["is_named"])
-                if matches[place] is None and may_match and sign(old, new):
-                    matches[place] = was
-                    del unmatched[was]
+    for sign, (place, new) in product(signs, enumerate(news)):
+        for was, old in list(unmatched.items()):
+            may_match = old["name"] == new["name"] or not (old["is_named"] and new["is_named"])
+            if matches[place] is None and may_match and sign(old, new):
+                matches[place] = was
+                del unmatched[was]
     return matches
 
 

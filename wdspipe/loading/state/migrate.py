@@ -14,10 +14,10 @@ from typing import Any
 from wdspipe.errors import StateError
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.counters import Counters
-from wdspipe.loading.planning import make_plans, resized
+from wdspipe.loading.planning import make_plans
 from wdspipe.loading.plans.blocks import Backlog
 from wdspipe.loading.plans.plan import Plan
-from wdspipe.loading.positions import About, ReaderState, SourceState
+from wdspipe.loading.positions import About, SourceState
 from wdspipe.loading.stages.blocks import BlockPacker, strike
 from wdspipe.loading.stages.pack import digest_of_rows
 from wdspipe.loading.state.changes import source_differences
@@ -45,14 +45,13 @@ def upgrade(config: LoaderConfig, old: State, steps: int | None) -> State:
 
 def reopen_blocks(config: LoaderConfig, saved: Saved) -> None:
     """Make an upgraded state fit to go on from. For split samples of version 1, this reads the open blocks."""
-    state = saved.state
-    readers: list[ReaderState] = [pickle.loads(reader) for reader in state.readers]
+    state, readers = saved.state, saved.state.unpickle_readers()
     if saved.version == 1:
         for place, fresh in enumerate(make_plans(config, state.layout.all_readers)):
             (plan,) = state.sources[place].plans
             for reader in readers:
                 _complete_blocks(config, place, plan, reader.sources[place].backlogs[0])
-            state.sources[place].plans = [resized(plan, fresh)]
+            state.sources[place].plans = [plan.resized(fresh)]
     for reader in readers:
         for place, (record, source) in enumerate(zip(state.sources, reader.sources, strict=True)):
             backlogs = [plan.reopen(backlog) for plan, backlog in zip(record.plans, source.backlogs, strict=True)]

@@ -13,9 +13,7 @@ from wdspipe.loading.counters import Counters
 from wdspipe.loading.epochs import Epochs
 from wdspipe.loading.locate import pin_sources
 from wdspipe.loading.plans.blocks import Backlog, Block, Stretches
-from wdspipe.loading.plans.indexed import IndexedPlan
-from wdspipe.loading.plans.plan import Plan
-from wdspipe.loading.plans.streamed import StreamedPlan
+from wdspipe.loading.plans.plan import IndexedPlan, Plan, StreamedPlan
 from wdspipe.loading.positions import About, RankLayout, RankState, ReaderState, SourceRecord, SourceState
 
 VERSION = 3
@@ -78,8 +76,7 @@ def _without_rendering(values: Any) -> Any:
 
 def write_state(config: LoaderConfig, state: RankState, counters: Counters) -> dict[str, Any]:
     """Only rank 0's lists the shards. That is needed only after they change, and then all states are."""
-    readers: list[ReaderState] = [pickle.loads(reader) for reader in state.readers]
-    described, sources = describe_sources(config, looks=False), []
+    readers, described, sources = state.unpickle_readers(), describe_sources(config, looks=False), []
     for place, record in enumerate(state.sources):
         description = dict(record.about or described[place])
         if state.layout.rank:
@@ -101,7 +98,7 @@ def write_state(config: LoaderConfig, state: RankState, counters: Counters) -> d
         "turn": state.turn,
         "is_redealt": state.is_redealt,
         "sources": sources,
-        "lanes": [_reader_to_json(reader) for reader in readers],
+        "lanes": [{"opened": each.opened, "sources": list(map(_source_to_json, each.sources))} for each in readers],
         "counts": counters.to_json(),
     }
 
@@ -111,10 +108,10 @@ def read_state(data: State, steps: int | None, version: int) -> Saved:
     layout = RankLayout(*(data["layout"][key] for key in _LAYOUT_KEYS))
     epochs = Epochs(steps, data["settings"]["resampled"], **{name: data[name] for name in _EPOCH_FIELDS})
     records = [
-        SourceRecord(source["number"], list(map(_plan_from_json, source["plans"])), source["row_size"], source["about"])
+        SourceRecord(**source | {"plans": [_plan_from_json(plan, data["settings"]) for plan in source["plans"]]})
         for source in data["sources"]
     ]
-    readers = [_reader_from_json(reader) for reader in data["lanes"]]
+    readers = [ReaderState(list(map(_source_from_json, each["sources"])), each["opened"]) for each in data["lanes"]]
     plans = [len(record.plans) for record in records]
     if len(readers) != layout.readers or any(
         [len(source.backlogs) for source in reader.sources] != plans for reader in readers
@@ -129,50 +126,34 @@ def _plan_to_json(plan: Plan) -> dict[str, Any]:
     return {"indexed": plan.indexed} | {key: getattr(plan, name) for key, name in keys.items()}
 
 
-def _plan_from_json(data: State) -> Plan:
+def _plan_from_json(data: State, settings: State) -> Plan:
     catalog = Catalog.from_json(data["catalog"]) if "catalog" in data else None
     make, keys = (IndexedPlan, _INDEXED_KEYS) if data["indexed"] else (StreamedPlan, _STREAMED_KEYS)
-    return make(**{name: data[key] for key, name in keys.items()}, catalog=catalog)
+    stored = {name: data[key] for key, name in keys.items()}
+    return make(shuffle=settings["shuffle"], endless=settings["resampled"], catalog=catalog, **stored)
 
 
-def _reader_to_json(reader: ReaderState) -> dict[str, Any]:
-    def backlog_to_json(backlog: Backlog) -> dict[str, Any]:
-        return {
+def _source_to_json(source: SourceState) -> dict[str, Any]:
+    backlogs = [
+        {
             "todo": [list(stretches) for stretches in backlog.todo],
             "blocks": [[_shrink(getattr(block, name)) for name in _BLOCK_FIELDS] for block in backlog.blocks],
         }
-
-    sources = [
-        {
-            "backlogs": list(map(backlog_to_json, source.backlogs)),
-            "drawn": source.given,
-            "is_begun": source.is_begun,
-            "row_numbers": base64.b64encode(source.row_numbers).decode(),
-            "usable": source.usable,
-        }
-        for source in reader.sources
+        for backlog in source.backlogs
     ]
-    return {"opened": reader.opened, "sources": sources}
+    mixing = {"drawn": source.given, "is_begun": source.is_begun, "usable": source.usable}
+    return {"backlogs": backlogs, "row_numbers": base64.b64encode(source.row_numbers).decode(), **mixing}
 
 
-def _reader_from_json(data: State) -> ReaderState:
-    def backlog_from_json(backlog: State) -> Backlog:
-        return Backlog(
-            [Stretches(start, size, stride, repeats) for start, size, stride, repeats in backlog["todo"]],
+def _source_from_json(data: State) -> SourceState:
+    backlogs = [
+        Backlog(
+            [Stretches._make(stretches) for stretches in backlog["todo"]],
             [Block(**dict(zip(_BLOCK_FIELDS, map(_grow, block), strict=True))) for block in backlog["blocks"]],
         )
-
-    sources = [
-        SourceState(
-            list(map(backlog_from_json, each["backlogs"])),
-            each["drawn"],
-            each["is_begun"],
-            base64.b64decode(each["row_numbers"]),
-            each["usable"],
-        )
-        for each in data["sources"]
+        for backlog in data["backlogs"]
     ]
-    return ReaderState(sources, data["opened"])
+    return SourceState(backlogs, data["drawn"], data["is_begun"], base64.b64decode(data["row_numbers"]), data["usable"])
 
 
 def _shrink(value: int | dict[int, int] | None) -> Any:
