@@ -42,7 +42,7 @@ from .tasks.batches import TokenBatch as TokenBatch
 from .tasks.models.batch import ModelBatch as ModelBatch
 from .tasks.models.checking import check_packing as check_packing
 from .tasks.models.task import ModelInputs as ModelInputs
-from .tasks.models.videos.vision import Video as Video
+from .tasks.models.video import Video as Video
 from .tasks.task import Task as Task
 from .tasks.tokens.captions import Captions as Captions
 from .tasks.tokens.conversations import Conversations as Conversations

@@ -26,8 +26,7 @@ from wdspipe.tasks.chat import Message
 from wdspipe.tasks.encoding import BREAK, unmarked
 from wdspipe.tasks.models.families import family_of
 from wdspipe.tasks.models.family import Family
-from wdspipe.tasks.models.generation import askable, split_off_answer
-from wdspipe.tasks.models.wording import Wording
+from wdspipe.tasks.models.wording import Wording, askable, split_off_answer
 
 logger = logging.getLogger("wdspipe")
 

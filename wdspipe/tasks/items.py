@@ -17,6 +17,9 @@ from wdspipe.tasks.task import Result, Task
 
 Ids: TypeAlias = NDArray[np.int64]
 
+IMAGES, VIDEOS = "pixel_values", "pixel_values_videos"
+"""The tensors in which a transformers model takes pixels."""
+
 _VISION_WORK = 1.2
 """What the vision tower adds for each image token, in tokens of text."""
 
@@ -37,7 +40,7 @@ class Tiling(NamedTuple):
     view: View
     grid: tuple[int, int] = (1, 1)
     patches: int = 1
-    key: str = "pixel_values"
+    key: str = IMAGES
     times: tuple[float, ...] = ()
     moments: tuple[tuple[int, tuple[int, ...]], ...] = ((0, (0,)),)
     seconds_apart: float = 0
@@ -52,11 +55,16 @@ class PlacedImage(NamedTuple):
 
 
 class ImageBlock(NamedTuple):
-    """An image that is yet to be placed, with the tokens that stand for it."""
+    """An image or a video that is yet to be placed, with the tokens that stand for it.
+
+    Words `before` and `after` those are left as text, since they may form one token with their neighbours.
+    """
 
     ids: Ids
     tiling: Tiling
     plan: Plan
+    before: str = ""
+    after: str = ""
 
 
 @dataclass(slots=True)
@@ -72,6 +80,8 @@ class Tokenized:
         groups: the boxes of each marker, for models that take boxes beside the text.
         relations: the image's scene-graph record, if it has one.
         reference: the true answer, where the ids are a prompt for generating.
+        text: for a processor that must be called on it, until that is done.
+        outputs: what else a processor's call has given.
     """
 
     key: str
@@ -86,6 +96,8 @@ class Tokenized:
     groups: Sequence[Boxes] = ()
     relations: Sequence[dict[str, Any]] = ()
     reference: str = ""
+    text: str | None = None
+    outputs: Mapping[str, Any] = field(default_factory=dict)
 
     def place_images(self, token: int | None, blocks: Sequence[ImageBlock]) -> None:
         """Put a block, which is never learned, in the place of each `token`."""

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from wdspipe.display import Displayed
 from wdspipe.tasks.batches import change_tensors
-from wdspipe.tasks.items import PlacedImage, Tiling
+from wdspipe.tasks.items import IMAGES, VIDEOS, PlacedImage, Tiling, Tokenized
 from wdspipe.tasks.rows import Layout
 
 _ATTRIBUTES: Any = WeakIdKeyDictionary()  # Of each batch, by its `input_ids`.
@@ -104,13 +105,28 @@ def remembered(batch: ModelBatch) -> ModelBatch:
 
 
 def model_batch(layout: Layout, pad: int) -> ModelBatch:
-    """`pixel_values` stays a list of the loaded images until the task's `to_floats`."""
+    """Pixels stay lists of what was loaded until the task's `to_floats`."""
     batch = ModelBatch()
     batch.rows = [
         [PlacedSample(one.key, start, end, one.images, one.reference) for one, start, end in row]
         for row in layout.placed
     ]
     batch.update(input_ids=layout.ids(pad), labels=layout.labels())
-    if pixels := [image for item in layout.items for image in item.pixels]:
-        batch["pixel_values"] = list(map(torch.from_numpy, pixels))
+    if images := [image for item in layout.items for image in item.pixels]:
+        batch[IMAGES] = list(map(torch.from_numpy, images))
+    if videos := [video for item in layout.items for video in item.video_pixels]:
+        batch[VIDEOS] = list(map(torch.from_numpy, videos))
     return batch
+
+
+def as_prompts(batch: ModelBatch, items: Sequence[Tokenized], pad: int) -> None:
+    """Take the last answers out of a batch with a row for each item, and move the padding to the left."""
+    lengths = [int(np.flatnonzero(~item.learned[:-1] & item.learned[1:])[-1]) + 1 for item in items]
+    shape, width = batch["input_ids"].shape, max(lengths)
+    for name, tensor in batch.items():
+        if torch.is_tensor(tensor) and tensor.shape[:2] == shape:
+            batch[name] = tensor.new_full((len(items), width, *tensor.shape[2:]), pad if name == "input_ids" else 0)
+            for row, length in enumerate(lengths):
+                batch[name][row, width - length :] = tensor[row, :length]
+    placed = zip(batch.rows, lengths, strict=True)
+    batch.rows = [[sample._replace(start=width - length, end=width)] for [sample], length in placed]

@@ -4,15 +4,18 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
+from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from wdspipe.tasks.chat import Chat, Message
-from wdspipe.tasks.encoding import BREAK, encode
-from wdspipe.tasks.items import ImageBlock, Tokenized
+from wdspipe.tasks.encoding import BREAK
+from wdspipe.tasks.items import IMAGES, VIDEOS, ImageBlock, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch, model_batch
 from wdspipe.tasks.models.isolation import Isolation, with_three_axes
+from wdspipe.tasks.models.video import Video, VideoVision
 from wdspipe.tasks.models.vision import Vision
 from wdspipe.tasks.rows import Layout, Rows
 from wdspipe.tasks.vocabulary import Vocabulary
@@ -33,6 +36,7 @@ class Family:
         pads_prompts: padding on the left leaves what the model generates as it is.
         is_chat: its turns go through a chat template.
         has_decoder: `labels` is a sequence of its own, and not that of `input_ids`.
+        video: how it takes a video, after `take_videos`. None if it takes none, or we do not know its way.
     """
 
     vision_type: ClassVar[type[Vision]]
@@ -48,6 +52,7 @@ class Family:
     is_chat = True
     has_decoder = False
     first_position = 0
+    video: VideoVision | None = None
 
     def __init__(self, processor: Any, tokenizer: Any, images: Any, image_tokens: int | None) -> None:
         self.processor, self.tokenizer, images = copy.copy(processor), tokenizer, copy.deepcopy(images)
@@ -60,14 +65,22 @@ class Family:
         self.template: str | None = template.get("default") if isinstance(template, dict) else template
         self.chat = self._chat(token)
 
+    def video_type(self) -> type[VideoVision] | None:
+        return None
+
+    def take_videos(self, options: Video, config: Any, *, exact: bool) -> None:
+        if kind := self.video_type():
+            self.video = kind(self.vision, options, config, exact=exact)
+            self.vocabulary.special |= {self.video.token}
+            self.chat.place_videos(self.video.token, kind.placeholder.format(self.video.token))
+
     def write(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         """Marked text, with one image token for each image. A single message is a document."""
         return self.chat.write(messages, tools)
 
     def tokenize(self, key: str, text: str, images: Sequence[ImageBlock], notes: Counter[str], room: int) -> Tokenized:
         """The item for what `write` gave."""
-        item = encode(key, text, self.vocabulary, notes, room)
-        item.place_images(self.vision.token_id, images)
+        item = self.vision.tokenize(key, text, images, notes, room)
         item.cut_to_answers(room)
         return item
 
@@ -76,8 +89,9 @@ class Family:
         return item
 
     def load(self, item: Tokenized) -> Tokenized:
-        """For a family that makes all of a sample's pixels at once. Plans that it leaves are loaded one by one."""
-        return item
+        if not item.plans:
+            return item
+        return replace(item, plans=(), pixels=pixels_under(IMAGES, item), video_pixels=pixels_under(VIDEOS, item))
 
     def collate(self, rows: Rows, isolation: Isolation | None) -> ModelBatch:
         """`isolation` is None for rows of one sample."""
@@ -110,3 +124,8 @@ class Family:
         opening = tokenizer.bos_token + BREAK if opens_with_bos else ""
         placeholder = self.placeholder.format(self.vision.token)
         return Chat(self.vocabulary, self.template, opening=opening, image_token=printed_token, placeholder=placeholder)
+
+
+def pixels_under(key: str, item: Tokenized) -> list[NDArray[Any]]:
+    """Loads those of the item's plans that go into this tensor of the batch."""
+    return [plan.load() for image, plan in zip(item.images, item.plans, strict=True) if image.tiling.key == key]

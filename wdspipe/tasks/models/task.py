@@ -3,10 +3,12 @@
 import logging
 import math
 import sys
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -24,17 +26,13 @@ from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, Message, answered
 from wdspipe.tasks.documents import as_one_turn
 from wdspipe.tasks.encoding import shortened
-from wdspipe.tasks.items import ImageBlock, Tokenized, TokenTask
-from wdspipe.tasks.models.batch import ModelBatch, remembered
-from wdspipe.tasks.models.decoys import as_decoy, with_decoys
+from wdspipe.tasks.items import IMAGES, VIDEOS, ImageBlock, Tokenized, TokenTask
+from wdspipe.tasks.models.batch import ModelBatch, as_prompts, remembered
 from wdspipe.tasks.models.families import family_of
-from wdspipe.tasks.models.generation import STAND_IN, as_prompts, askable, split_off_answer
 from wdspipe.tasks.models.isolation import CannotPackError, Isolation, config_of, isolation_of
-from wdspipe.tasks.models.shrinking import shrunk_to_fit
-from wdspipe.tasks.models.videos.fitting import with_videos_placed
-from wdspipe.tasks.models.videos.task_side import MODELS, Videos
-from wdspipe.tasks.models.videos.vision import Video
-from wdspipe.tasks.models.wording import PROMPTS, Wording
+from wdspipe.tasks.models.video import Video
+from wdspipe.tasks.models.wording import PROMPTS, Wording, askable, split_off_answer
+from wdspipe.tasks.packing import pack_in_order
 
 logger = logging.getLogger("wdspipe")
 
@@ -42,6 +40,12 @@ _SMALL_IMAGE = StoredImage.of(Image.new("RGB", (64, 64), "#404040"))  # Some mod
 _RENDERING = ("do_normalize", "image_mean", "image_std", "do_rescale", "rescale_factor", "resample")
 _LATER_PROMPTS = [PROMPTS["point"]], [PROMPTS["video"]]
 """Defaults that older states do not list among their settings."""
+_VIDEO_MODELS = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM2, InternVL and LLaVA-OneVision"
+_STAND_IN = Message("assistant", ["Yes"], learned=True)
+"""For the last answer of a prompt, until the batch is made. The prompt's tokens then cannot depend on the true one."""
+_DECOY = "\0decoy"
+_STEP, _STEPS = 0.9, 31
+"""Each step of shrinking takes a tenth off the sides, and the last leaves a twenty-fifth of them."""
 
 
 class ModelInputs(TokenTask[ModelBatch]):
@@ -108,29 +112,32 @@ class ModelInputs(TokenTask[ModelBatch]):
         check_probability("text_threshold", text_threshold)
         check_choice("overflow", overflow, ("cut", "shrink"))
         check_augment(augment)
+        if not isinstance(video, Video | None):
+            raise UsageError(f"video must be a wdspipe.Video, such as Video(fps=2), not {video!r:.80}")
         self._family = family = family_of(processor, image_tokens)
         if family.is_chat and not family.template:
             raise UsageError(
                 "there is no chat template, so we cannot know how the model's turns are worded. Set chat_template on "
                 "the processor, or on the tokenizer of a pair: the model's own, or for a base model one of your choice"
             )
-        self._video, self._videos = video, Videos.of(family, video, model, exact=bool(exact))
-        self.expects_videos = video is not None
-        if self._videos and self._videos.kind.needs_equal_counts:
-            self.bucket = self._videos.bucket  # type: ignore[method-assign]
+        packs = pack and not generate
+        config = config_of(model, family.tokenizer) if packs and not family.never_packs else None
+        family.take_videos(video or Video(), config, exact=bool(exact))
+        if video and not family.video:
+            raise UsageError(f"video= is only for {_VIDEO_MODELS}")
+        self._video, self.expects_videos = video, video is not None
+        if family.video and family.video.needs_equal_counts:
+            self.bucket = family.video.bucket  # type: ignore[method-assign]
         if generate and not family.pads_prompts:
             self.bucket = self.length  # type: ignore[method-assign]
         reader = LogitReader(detector_tokenizer, box_threshold, text_threshold)
-        video_token = self._videos.token if self._videos else None
-        self._wording = Wording(
-            family, box_style, grounding, prompts, system, negatives=negatives, reader=reader, video_token=video_token
-        )
+        self._wording = Wording(family, box_style, grounding, prompts, system, negatives=negatives, reader=reader)
         self._augment, self._shrinks = augment, overflow == "shrink"
         self._generates = bool(generate)
         self._thresholds = {"box_threshold": box_threshold, "text_threshold": text_threshold}
         self._row_length, self._exact = int(max_length), bool(exact)
         self._max_images, self._max_patches = max_images, max_patches
-        self._isolation = self._isolation_for(model) if pack and not generate else None
+        self._isolation = self._isolation_for(config) if packs else None
         self.groups_by_length = self._isolation is None
         if self._isolation:
             self.max_length = self._row_length
@@ -152,8 +159,8 @@ class ModelInputs(TokenTask[ModelBatch]):
 
     def prepare(self, sample: RawSample, rng: np.random.Generator) -> Tokenized:
         sample = askable(as_sample(sample)) if self._generates else as_sample(sample)
-        if sample.video_members and not self._videos:
-            raise BadSample("video", f"it has {sample.video_members[0]}, and videos are made only for {MODELS}")
+        if sample.video_members and not self._family.video:
+            raise BadSample("video", f"it has {sample.video_members[0]}, and videos are made only for {_VIDEO_MODELS}")
         sample.check(videos=True)
         notes: Counter[str] = Counter()
         if sample.kind == "document":
@@ -162,7 +169,7 @@ class ModelInputs(TokenTask[ModelBatch]):
         if self._augment and sample.videos:
             notes["video not augmented"] = 1
         if self._shrinks and images:
-            return shrunk_to_fit(partial(self._scaled, sample, images, notes), rng)
+            return _shrunk_to_fit(partial(self._scaled, sample, images, notes), rng)
         return self._scaled(sample, images, notes, 1, rng)
 
     def length(self, item: Tokenized) -> int:
@@ -183,15 +190,15 @@ class ModelInputs(TokenTask[ModelBatch]):
         return item
 
     def load(self, item: Tokenized) -> Tokenized:
-        item = self.measured(item)
-        return self._videos.load(item, self._load_images) if self._videos else self._load_images(item)
+        return self._family.load(self.measured(item))
 
     def batch_shape(self) -> Any:
-        videos = self._videos and self._videos.batch_shape()
-        return self.max_length, self._isolation, self._generates, self._family.batch_shape(), videos
+        video = self._family.video
+        frames = video.options.max_frames if video and video.needs_equal_counts else None
+        return self.max_length, self._isolation, self._generates, self._family.batch_shape(), frames
 
     def collate(self, rows: list[list[Tokenized]]) -> ModelBatch:
-        batch = self._collate(rows, self._isolation)
+        batch = self._family.collate(rows, self._isolation)
         if self._generates:
             del batch["labels"]
             if not self._family.has_decoder:  # An encoder has the prompts alone already.
@@ -199,27 +206,25 @@ class ModelInputs(TokenTask[ModelBatch]):
         return batch
 
     def collate_with_decoys(self, rows: list[list[Tokenized]]) -> ModelBatch:
+        """A batch gets a tiny unlearned medium of each kind that it lacks, which `batch.rows` does not list.
+
+        A rank that skipped the vision tower would leave the others waiting for its share of that tower's weights or
+        gradients. A model that takes videos apart from its images runs the tower once for each.
+        """
         if self._generates:  # A decoy's row would get an answer.
             return self.collate(rows)
-        decoys = self._decoys | self._video_decoys if self.expects_videos else self._decoys
-        return with_decoys(self, rows, decoys)
-
-    @cached_property
-    def _decoys(self) -> dict[str, Tokenized]:
-        return {"pixel_values": as_decoy(self.load(self.trial()))}
-
-    @cached_property
-    def _video_decoys(self) -> dict[str, Tokenized]:
-        """For a model that runs its vision tower once for the images and once more for the videos."""
-        if not self._videos or self._videos.kind.key in self._decoys:
-            return {}
-        text = self._family.write(answered(VIDEO_PART))
-        item = self._family.tokenize("", *self._videos.with_smallest(text), Counter(), sys.maxsize)
-        return {self._videos.kind.key: as_decoy(self.load(item))}
+        present = {image.tiling.key for row in rows for item in row for image in item.images}
+        decoys = [] if IMAGES in present else [self._decoy_image]
+        if self.expects_videos and VIDEOS not in present:
+            decoys += self._decoy_videos
+        batch = self.collate(self._rows_with(decoys, rows) if decoys else rows)
+        listed = ([sample for sample in row if sample.key != _DECOY] for row in batch.rows)
+        batch.rows = [row for row in listed if row]
+        return batch
 
     def unpacked(self, items: Sequence[Tokenized]) -> ModelBatch:
         """As `collate`, with a row for each item and an ordinary mask, even if the task packs."""
-        return self._collate([[item] for item in items], None)
+        return self._family.collate([[item] for item in items], None)
 
     def trial(self, medium: Medium = _SMALL_IMAGE, answer: str = "Yes", prompt: str = "?", lead: str = "") -> Tokenized:
         """An item that is no sample's: one exchange about a small image, in as few tokens as the model allows.
@@ -231,15 +236,15 @@ class ModelInputs(TokenTask[ModelBatch]):
         return self._item("", self._text(answered(lead, IMAGE_PART, prompt, answer=answer)), [image], Counter())
 
     def to_floats(self, batch: ModelBatch) -> ModelBatch:
-        if isinstance(batch.get("pixel_values"), list):
-            batch["pixel_values"] = self._family.vision.pixel_values(batch["pixel_values"])
-        if self._videos:
-            self._videos.to_floats(batch)
+        if isinstance(batch.get(IMAGES), list):
+            batch[IMAGES] = self._family.vision.pixel_values(batch[IMAGES])
+        if self._family.video and isinstance(batch.get(VIDEOS), list):
+            batch[VIDEOS] = self._family.video.floats(batch[VIDEOS])
         return batch
 
     def finish(self, batch: ModelBatch) -> ModelBatch:
         batch = self.to_floats(batch)
-        batch.family, batch.box_style, batch.videos = self._family, self.box_style, self._videos
+        batch.family, batch.box_style, batch.videos = self._family, self.box_style, self._family.video
         return remembered(batch)
 
     def settings(self) -> dict[str, Any]:
@@ -263,20 +268,38 @@ class ModelInputs(TokenTask[ModelBatch]):
             **self._thresholds,
         }
 
-    def _load_images(self, item: Tokenized) -> Tokenized:
-        return super().load(self._family.load(item))
+    @cached_property
+    def _decoy_image(self) -> Tokenized:
+        return _as_decoy(self.load(self.trial()))
 
-    def _collate(self, rows: list[list[Tokenized]], isolation: Isolation | None) -> ModelBatch:
-        batch = self._family.collate(rows, isolation)
-        if self._videos:
-            self._videos.complete(batch, [item for row in rows for item in row])
-        return batch
+    @cached_property
+    def _decoy_videos(self) -> list[Tokenized]:
+        family = self._family
+        if not family.video or family.video.key != VIDEOS:
+            return []
+        text, blocks = family.video.with_smallest(family.write(answered(VIDEO_PART)))
+        return [_as_decoy(self.load(family.tokenize("", text, blocks, Counter(), sys.maxsize)))]
 
-    def _isolation_for(self, model: Any) -> Isolation | None:
+    def _rows_with(self, decoys: list[Tokenized], rows: list[list[Tokenized]]) -> list[list[Tokenized]]:
+        """In packed rows, decoys end the shortest. Where that has no room, the samples are spread over one more row.
+
+        The rows are then made as short as they can be, so that the batch grows little.
+        """
+        if not self.max_length:
+            return [*rows, *([decoy] for decoy in decoys)]
+        shortest = min(rows, key=lambda row: sum(map(self.length, row)))
+        if sum(map(self.length, shortest + decoys)) <= self.max_length:
+            return [row + decoys if row is shortest else row for row in rows]
+        items = [item for row in [*rows, decoys] for item in row]
+        lengths, widths, most = list(map(self.length, items)), range(self.max_length), len(rows) + 1
+        width = bisect_left(widths, True, max(lengths), key=lambda one: len(pack_in_order(lengths, one)) <= most)
+        return [[items[at] for at in row] for row in pack_in_order(lengths, width)]
+
+    def _isolation_for(self, config: Any) -> Isolation | None:
         try:
             if self._family.never_packs:
                 raise CannotPackError(self._family.never_packs)
-            return isolation_of(config_of(model, self._family.tokenizer))
+            return isolation_of(config)
         except CannotPackError as reason:
             logger.warning("samples are not packed, since %s. With pack=False this is not said", reason)
             return None
@@ -302,10 +325,10 @@ class ModelInputs(TokenTask[ModelBatch]):
         blocks = [vision.plan(image, tiling, exact=self._exact and scale == 1) for image, tiling in tiled]
         messages, tools = self._wording.messages(sample, [block.plan.region_view for block in blocks], rng, notes)
         prompt, reference = split_off_answer(messages) if self._generates else (messages, "")
-        text = self._text([*prompt, STAND_IN] if self._generates else messages, tools)
-        if self._videos and sample.videos:
+        text = self._text([*prompt, _STAND_IN] if self._generates else messages, tools)
+        if self._family.video and sample.videos:
             bounds = self._row_length, self._max_patches or math.inf
-            text, blocks = with_videos_placed(self._videos.vision, text, blocks, sample.videos, notes, *bounds)
+            text, blocks = self._family.video.placed(text, blocks, sample.videos, notes, *bounds)
         item = self._item(sample.key, text, blocks, notes)
         if self._generates and item.notes["truncated"]:
             raise Skip("too long", f"its prompt does not fit a row of {self._row_length:,}")
@@ -368,3 +391,31 @@ class ModelInputs(TokenTask[ModelBatch]):
 
 def _patches(item: Tokenized) -> int:
     return sum(image.tiling.patches for image in item.images)
+
+
+def _as_decoy(item: Tokenized) -> Tokenized:
+    return replace(item, key=_DECOY, learned=np.zeros_like(item.learned))
+
+
+def _shrunk_to_fit(make: Callable[[float, np.random.Generator], Tokenized], rng: np.random.Generator) -> Tokenized:
+    """`make` gives the item with its images' sides at a scale. One that cannot fit is cut, with its images whole."""
+    state = rng.bit_generator.state
+
+    @cache
+    def at(step: int) -> Tokenized:
+        rng.bit_generator.state = state  # So that every try asks the same question.
+        return make(_STEP**step, rng)
+
+    def fits(step: int) -> bool:
+        try:
+            return not at(step).notes["truncated"]
+        except Skip as skip:
+            if step == 0 and skip.reason not in ("too long", "too large"):  # Size is not what is wrong with it.
+                raise
+            return False
+
+    if fits(0) or not fits(_STEPS):
+        return at(0)
+    item = at(bisect_left(range(_STEPS), True, 1, key=fits))
+    item.notes["shrunk"] = 1
+    return item

@@ -1,6 +1,7 @@
 """`Vision`: the tiles, the tokens and the pixels that one kind of model makes of an image."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -19,7 +20,8 @@ from wdspipe.media.image import AlteredImage
 from wdspipe.media.medium import Medium, Plan
 from wdspipe.media.normalization import Normalization
 from wdspipe.media.rendering import BLACK, Colour
-from wdspipe.tasks.items import Ids, ImageBlock, Tiling
+from wdspipe.tasks.encoding import encode
+from wdspipe.tasks.items import IMAGES, Ids, ImageBlock, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch, entries_of
 from wdspipe.tasks.vocabulary import Vocabulary, added_tokens
 
@@ -80,6 +82,18 @@ class Vision(ABC):
         make = partial(self._by_processor if exact else self.pixels, medium, tiling)
         return ImageBlock(self.ids(tiling), tiling, Plan(medium, tiling.view, self.border, make=make))
 
+    def tokenize(
+        self, key: str, text: str, blocks: Sequence[ImageBlock], notes: Counter[str], room: int | None = None
+    ) -> Tokenized:
+        """The item for marked text, uncut, with a block in the place of each `token`."""
+        if any(block.before or block.after for block in blocks) and text.count(self.token) == len(blocks):
+            text, *pieces = text.split(self.token)
+            for block, piece in zip(blocks, pieces, strict=True):
+                text += block.before + self.token + block.after + piece
+        item = encode(key, text, self.vocabulary, notes, room)
+        item.place_images(self.token_id, blocks)
+        return item
+
     def check_follows_regions(self) -> None:  # noqa: B027
         """Raises `UsageError` if a tiling's view cannot be trusted to move regions."""
 
@@ -118,7 +132,7 @@ class Vision(ABC):
 
     def frames(self, batch: ModelBatch) -> Iterator[Pixels]:
         """The batch's images, put together again from its `pixel_values`."""
-        for tiling, own in entries_of(batch, "pixel_values"):
+        for tiling, own in entries_of(batch, IMAGES):
             if own.dtype == torch.uint8:  # They are still as `pixels` cut them.
                 (columns, rows), (width, height) = tiling.grid, tiling.view.size
                 tiles = own[: rows * columns].unflatten(0, (rows, columns)).cpu().numpy()
@@ -148,12 +162,6 @@ class Vision(ABC):
                 "expected: it has a setting that we do not follow"
             )
         return values
-
-
-def tiled(grid: tuple[int, int], tile: Size) -> Tiling:
-    """The image stretched over a grid of tiles. If there are several, one more shows the whole of it."""
-    frame, tiles = (grid[0] * tile[0], grid[1] * tile[1]), grid[0] * grid[1]
-    return Tiling(View(frame, frame), grid, 1 if tiles == 1 else tiles + 1)
 
 
 def sides(size: Any) -> Size | None:

@@ -16,12 +16,11 @@ from wdspipe.samples.box_styles import STYLES, BoxStyle, as_box_style
 from wdspipe.samples.logits import LogitReader
 from wdspipe.samples.phrases import OUT_OF_FRAME, Phrase, find_phrases
 from wdspipe.samples.regions import Region
-from wdspipe.samples.sample import Sample, caption_of
+from wdspipe.samples.sample import Sample, as_sample, caption_of
 from wdspipe.samples.turns import Conversation
 from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, MediumPart, Message
-from wdspipe.tasks.encoding import Guard, whole
+from wdspipe.tasks.encoding import Guard, unmarked, whole
 from wdspipe.tasks.models.family import Family
-from wdspipe.tasks.models.negatives import absent_from, checked_classes
 from wdspipe.tasks.options import checked_fields
 from wdspipe.tasks.turns import TurnWording
 
@@ -38,6 +37,7 @@ PROMPTS = {
 _FIELDS = {"caption": ["caption"], "refer": ["phrase"], "detect": ["phrases"], "region": ["box"], "point": ["phrase"]}
 _NONE = "There are none."
 """The answer to a question about what is not there."""
+_NO_CAPTION = "\N{EMPTY SET}"
 _NEGATIVE_SHARE = 0.25
 """Of the questions about an image with marks, how many ask only for what is absent."""
 
@@ -47,7 +47,6 @@ class Wording:
 
     Args:
         family: None where the model is not known. The other arguments are those of `ModelInputs`.
-        video_token: one more that data must not forge.
     """
 
     def __init__(
@@ -60,7 +59,6 @@ class Wording:
         *,
         negatives: Iterable[str] | None = None,
         reader: LogitReader | None = None,
-        video_token: str | None = None,
     ) -> None:
         if not isinstance(system, str | None):
             raise UsageError(f"system must be the prompt's text, not {system!r:.80}")
@@ -71,14 +69,14 @@ class Wording:
         self.weights = _checked_weights(grounding)
         questions = {**PROMPTS, **usual.prompts, **(prompts or {})}
         self.prompts = {form: _checked_prompts(form, texts) for form, texts in questions.items()}
-        self.system, self.negatives = system or None, checked_classes(negatives)
+        self.system, self.negatives = system or None, _checked_classes(negatives)
         if self.negatives and self.weights.keys().isdisjoint(["refer", "detect", "point"]):
             raise UsageError('negatives are asked for only with grounding="refer", "detect" or "point"')
         self._family, self._has_own_style, self._reader = family, box_style is not None, reader or LogitReader()
 
         special, box_tokens = {Family.image_token}, set()
         if family:
-            special = family.vocabulary.special | {family.vision.token, video_token or family.vision.token}
+            special = family.vocabulary.special | {family.vision.token}
             of_boxes = re.compile("|".join(each.tokens for each in (self.style, *STYLES.values())))
             added = (token.content for token in family.tokenizer.added_tokens_decoder.values())
             box_tokens = set(filter(of_boxes.fullmatch, added))
@@ -134,7 +132,7 @@ class Wording:
     ) -> tuple[str, str]:
         """One question and its answer. The marks are those of the first image, whose view is given."""
         size, phrases = view.size, self._phrases(sample, caption, view, notes)
-        absent = absent_from(sample, self.negatives)
+        absent = _absent_from(sample, self.negatives)
         named = self._by_words(caption, phrases, notes)
         pointed = self._seen_points(sample.pointed, view, notes)
         form = self._draw_form(sample, bool(phrases), bool(pointed), bool(absent), rng)
@@ -277,3 +275,42 @@ def _checked_prompts(form: str, texts: str | Sequence[str]) -> list[str]:
             wanted = _FIELDS[form][0]
             raise UsageError(f"the prompt {prompt!r} needs {{{wanted}}}, or the model cannot know what is asked")
     return prompts
+
+
+def askable(sample: Sample) -> Sample:
+    """An image or a video can be asked about without a caption."""
+    if sample.kind in ("caption", "class", "image") and not (sample.caption or "").strip() and not sample.regions:
+        return as_sample(sample | {"txt": _NO_CAPTION.encode()})
+    return sample
+
+
+def split_off_answer(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
+    """The messages before the last answer, and its text, which is empty where the sample has none."""
+    if messages[-1].role != "assistant":
+        return messages, ""
+    if len(messages) == 1:
+        raise Skip("no question", "it is a document, and nothing in it asks for an answer")
+    answer = unmarked(messages[-1].text)
+    return messages[:-1], "" if answer == _NO_CAPTION else answer
+
+
+def _checked_classes(classes: Iterable[str] | None) -> list[str]:
+    names = list(classes or ())
+    if isinstance(classes, str) or not all(isinstance(name, str) and name.strip() for name in names):
+        raise UsageError(f'negatives must be a list of class names, such as ["cat", "dog"], not {classes!r:.80}')
+    return sorted({name.strip() for name in names})
+
+
+def _absent_from(sample: Sample, classes: Sequence[str]) -> list[str]:
+    """Those that the sample names nowhere, even within a word. Only a sample with boxes or points can tell."""
+    if not classes or (sample.annotation is None and not sample.pointed):
+        return []
+    crowds, rows = sample.fields.get("crowds"), sample.fields.get("annotations")
+    if crowds is None and isinstance(rows, list) and any(isinstance(row, dict) and row.get("iscrowd") for row in rows):
+        return []  # Shards of an older `convert` do not name a crowd's class.
+    words = _folded("\n".join([sample.caption or "", str(crowds or ""), *(one.phrase for one in sample.pointed)]))
+    return [name for name in classes if _folded(name) not in words]
+
+
+def _folded(words: str) -> str:
+    return words.casefold().replace("_", " ").replace("-", " ")

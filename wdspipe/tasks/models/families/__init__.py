@@ -1,17 +1,13 @@
-"""A file for each kind of model, and the choice between them."""
+"""The kinds of model, and the choice between them."""
 
 from typing import Any
 
 from wdspipe.errors import UsageError
-from wdspipe.tasks.models.families.called import Called
-from wdspipe.tasks.models.families.florence2 import Florence2
 from wdspipe.tasks.models.families.general import General
-from wdspipe.tasks.models.families.idefics3 import Idefics3
-from wdspipe.tasks.models.families.internvl import InternVL
-from wdspipe.tasks.models.families.kosmos2 import Kosmos2
-from wdspipe.tasks.models.families.llava import Llava
-from wdspipe.tasks.models.families.paligemma import PaliGemma
+from wdspipe.tasks.models.families.measured import Called
+from wdspipe.tasks.models.families.one_frame import Florence2, Kosmos2, Llava, PaliGemma
 from wdspipe.tasks.models.families.qwen import Qwen
+from wdspipe.tasks.models.families.tiles import Idefics3, InternVL
 from wdspipe.tasks.models.family import Family
 from wdspipe.tasks.vocabulary import added_tokens
 

@@ -4,12 +4,12 @@ A block follows from the sizes of a sample's images, so samples are packed befor
 then makes the pixels, and the blocks that it gives with them must be those that were planned.
 """
 
-import re
+import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -23,11 +23,13 @@ from wdspipe.errors import BadSample, Skip
 from wdspipe.media.geometry import Size, View
 from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium, Plan
-from wdspipe.tasks.items import Ids, ImageBlock, PlacedImage, Tiling, Tokenized
+from wdspipe.media.timeline import Numbers, Timeline
+from wdspipe.tasks.items import IMAGES, VIDEOS, Ids, ImageBlock, PlacedImage, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
-from wdspipe.tasks.models.families.called import Called, CalledItem
-from wdspipe.tasks.models.families.measured import AS_BYTES, Measured, noise, padded, refusing
-from wdspipe.tasks.models.family import Family
+from wdspipe.tasks.models.families.measured import AS_BYTES, Called, Measured, noise, padded, refusing
+from wdspipe.tasks.models.family import Family, pixels_under
+from wdspipe.tasks.models.video import VideoVision
+from wdspipe.tasks.models.vision import sides
 from wdspipe.tasks.rows import Layout
 from wdspipe.tasks.vocabulary import added_tokens
 
@@ -36,7 +38,7 @@ _KNOWN_SIZES = 2048
 
 
 class _Block(NamedTuple):
-    """What stands for an image. Plain text at its ends stays text, since it may form one token with its neighbours."""
+    """What stands for an image, as in an `ImageBlock`."""
 
     before: str
     ids: Ids
@@ -58,7 +60,7 @@ class _Blocks(Measured):
 
     def plan(self, medium: Medium, tiling: Tiling, *, exact: bool) -> ImageBlock:
         [block] = self.blocks([medium.size])
-        return ImageBlock(block.ids, tiling, Plan(medium, tiling.view, exact=exact))
+        return ImageBlock(block.ids, tiling, Plan(medium, tiling.view, exact=exact), block.before, block.after)
 
     def blocks(self, sizes: Sequence[Size]) -> list[_Block]:
         """Those of one sample's images. Some processors give an image fewer tokens where there are several."""
@@ -111,6 +113,28 @@ class _Blocks(Measured):
         return _Block(before, ids[start:end].copy(), after)
 
 
+class OneVisionVideo(VideoVision):
+    """The model takes a batch's videos as one tensor, so all must have the same number of frames."""
+
+    key = VIDEOS
+    needs_equal_counts = True
+
+    def numbers(self, timeline: Timeline, count: int) -> Numbers:
+        return np.arange(count) * len(timeline) // count
+
+    def size(self, timeline: Timeline, count: int) -> Size:
+        return sides(self._pixel_settings.size) or (384, 384)
+
+    def block(self, timeline: Timeline, tiling: Tiling, plan: Plan) -> ImageBlock:
+        patches = getattr(self.vision.processor, "num_image_tokens", None) or 729
+        count = len(tiling.times) * math.ceil(math.isqrt(patches) / 2) ** 2 + 1
+        return ImageBlock(np.full(count, self.token_id, np.int64), tiling, plan)
+
+    def floats(self, loaded: Sequence[torch.Tensor]) -> torch.Tensor:
+        frames = super().floats(loaded)
+        return frames.view(len(loaded), -1, *frames.shape[1:])
+
+
 class General(Called):
     vision_type = _Blocks
     vision: _Blocks
@@ -119,6 +143,9 @@ class General(Called):
     def __init__(self, processor: Any, tokenizer: Any, images: Any, image_tokens: int | None) -> None:
         super().__init__(processor, tokenizer, images, image_tokens)
         self._per_token: list[str] = []  # Outputs such as `token_type_ids`, which are 0 for text.
+
+    def video_type(self) -> type[VideoVision] | None:
+        return OneVisionVideo if type(self.processor).__name__ == "LlavaOnevisionProcessor" else None
 
     def follows_processor(self) -> bool:
         """Learn its ways, and say whether we then give just what its own call gives, for one image and for two."""
@@ -133,15 +160,7 @@ class General(Called):
     def tokenize(self, key: str, text: str, images: Sequence[ImageBlock], notes: Counter[str], room: int) -> Tokenized:
         sizes = [image.plan.medium.size for image in images if not image.tiling.times]
         of_stills = iter(self.vision.blocks(sizes) if sizes else ())
-        blocks = [_Block("", image.ids, "") if image.tiling.times else next(of_stills) for image in images]
-        for_images = iter(blocks)
-
-        def with_margins(token: re.Match[str]) -> str:
-            block = next(for_images, None)
-            return block.before + token[0] + block.after if block else token[0]
-
-        text = re.sub(re.escape(self.vision.token), with_margins, text)
-        placed = [image._replace(ids=block.ids) for image, block in zip(images, blocks, strict=True)]
+        placed = [image if image.tiling.times else image._replace(**next(of_stills)._asdict()) for image in images]
         item = Family.tokenize(self, key, text, placed, notes, room)
         if item.wholes and any(len(one.ids) != len(alone.ids) for one, alone in zip(placed, images, strict=True)):
             raise Skip("boxes among several images", "the processor frames those otherwise than an image alone")
@@ -151,26 +170,27 @@ class General(Called):
         return item
 
     def load(self, item: Tokenized) -> Tokenized:
-        if not item.plans:
-            return item
+        stills = [(image, plan) for image, plan in zip(item.images, item.plans, strict=False) if not image.tiling.times]
+        if not stills:
+            return super().load(item)
         # Several images may be padded to one another's shape, and the processor's padding is that of floats.
-        as_bytes = len(item.plans) == 1 and not item.plans[0].exact and self.vision.gives_bytes
-        given, spans = self.vision.run([plan.medium.decode() for plan in item.plans], **AS_BYTES if as_bytes else {})
+        as_bytes = len(stills) == 1 and not stills[0][1].exact and self.vision.gives_bytes
+        given, spans = self.vision.run([plan.medium.decode() for _, plan in stills], **AS_BYTES if as_bytes else {})
         outputs = self._outputs(given) | {
             name: torch.zeros(len(item.ids), dtype=torch.int64) for name in self._per_token
         }
-        for image, (start, end) in zip(item.images, spans, strict=True):
+        for (image, _), (start, end) in zip(stills, spans, strict=True):
             if not np.array_equal(given["input_ids"][0, start:end], item.ids[image.start : image.end]):
                 raise BadSample("refused by the processor", "an image's tokens are not those that its size foretold")
             for name in self._per_token:
                 outputs[name][image.start : image.end] = given[name][0, start:end]
-        pixels = outputs.pop("pixel_values", None)
-        loaded = replace(item, plans=(), images=_with_grids(item.images, outputs.get("image_grid_thw")))
-        loaded.pixels = [] if pixels is None else [(pixels if as_bytes else pixels.float()).numpy()]
-        return CalledItem(**{field.name: getattr(loaded, field.name) for field in fields(Tokenized)}, outputs=outputs)
+        pixels = outputs.pop(IMAGES, None)
+        loaded = [] if pixels is None else [(pixels if as_bytes else pixels.float()).numpy()]
+        images, videos = _with_grids(item.images, outputs.get("image_grid_thw")), pixels_under(VIDEOS, item)
+        return replace(item, plans=(), images=images, pixels=loaded, video_pixels=videos, outputs=outputs)
 
     def complete(self, batch: ModelBatch, layout: Layout) -> None:
-        outputs = [item.outputs for item in layout.items if isinstance(item, CalledItem)]
+        outputs = [item.outputs for item in layout.items if item.outputs]
         for name in outputs[0] if outputs else ():
             if name not in self._per_token:
                 batch[name] = padded([own[name] for own in outputs])
@@ -197,7 +217,7 @@ class General(Called):
 
 
 def _per_token(name: str, item: Tokenized) -> Any:
-    return item.outputs[name] if isinstance(item, CalledItem) else 0
+    return item.outputs.get(name, 0)
 
 
 def _with_grids(images: Sequence[PlacedImage], grids: torch.Tensor | None) -> Sequence[PlacedImage]:
