@@ -69,7 +69,7 @@ def _check_fast_lane(data: bytes, general: list[Group | Flaw]) -> None:
 
 
 def fuzz_index(rng: random.Random) -> None:
-    records = b"".join(index.pack_record(index.IndexRecord(1024 * n, 1024, n + 1, n + 1)) for n in range(4))
+    records = b"".join(index.pack_record(1024 * n, 1024, n + 1, n + 1) for n in range(4))
     valid = index.pack_index(records, 5120, bytes(512))
     data = bytes(mutate(valid, rng))
     with suppress(index.BadIndex):

@@ -13,7 +13,7 @@ from tests.shards.in_place import check_contract, content, imagenet, scanned, se
 from tests.support import picture, tar_bytes, write_tar
 from wdspipe.shards.finding import locate as locating
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.tar.nested_scan import scan_nested
+from wdspipe.shards.tar.nested import scan_nested
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.storage.spans import held
 

@@ -228,7 +228,7 @@ def test_detection(tmp_path):
     numbered(tmp_path / "img2dataset" / "00000.parquet")
     write_tar(tmp_path / "img2dataset" / "00000.tar", [("a.txt", b"a")])
     assert members(tmp_path / "img2dataset") == members(f"{tmp_path}/img2dataset/*") == [{"txt": b"a"}]
-    with pytest.raises(NotFoundError, match=r"name one of its folders \(img2dataset, spark.parquet\)"):
+    with pytest.raises(NotFoundError, match=r"name one of its folders \(hive, img2dataset, spark.parquet\)"):
         locate(tmp_path)
 
 

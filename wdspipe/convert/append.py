@@ -26,11 +26,8 @@ from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.manifest import SPLIT_MANIFEST, Entry, shard_number
 from wdspipe.shards.reading import walk
 from wdspipe.shards.tar.index import BadIndex, Index, key_hash
-from wdspipe.shards.writing.existing import in_side
 from wdspipe.shards.writing.jobs import VERSION, Job, flag
-from wdspipe.shards.writing.manifests import listing_in, manifest_in, unlisted_shards
-from wdspipe.shards.writing.new_shards import index_name
-from wdspipe.shards.writing.output import OutputFolder
+from wdspipe.shards.writing.output import OutputFolder, in_side, index_name
 from wdspipe.shards.writing.retired_keys import retired_keys
 from wdspipe.sources.base import Record
 from wdspipe.storage import urls
@@ -48,7 +45,7 @@ def with_split_rule(settings: Settings, folder: OutputFolder) -> Settings:
     if text is None:
         if folder.destination.size(HASHES) is not None:
             raise UsageError(f"{folder.label} is one side of a split: append to the folder above it")
-        if settings.eval_mod and manifest_in(folder):
+        if settings.eval_mod and folder.manifest():
             raise UsageError(f"{folder.label} has no train and eval sides, so --append cannot take --eval-mod")
         return settings
     try:
@@ -66,7 +63,7 @@ def with_split_rule(settings: Settings, folder: OutputFolder) -> Settings:
 def begin_append(folder: OutputFolder, settings: dict[str, Any], source: str, is_same: Callable[[Job], bool]) -> Job:
     """The job that this command began earlier, or else a new one. `is_same` compares a finished job's samples."""
     folder.is_split = "eval_mod" in settings
-    listing = listing_in(folder)
+    listing = folder.listing()
     if not listing:  # There is nothing to append to yet.
         return Job.begin(folder, settings, source, overwrite=False, remedy="--append needs a set that wdspipe wrote")
     appended = list(filter(None, takewhile(bool, (Job.recorded(folder, number) for number in count(1)))))
@@ -81,7 +78,7 @@ def begin_append(folder: OutputFolder, settings: dict[str, Any], source: str, is
             if folder.replaces:  # An interrupted --overwrite from this source, which would drop what was appended.
                 folder.remove_work()
             return earlier.resume()
-    unlisted = unlisted_shards(folder)
+    unlisted = folder.unlisted_shards()
     if unlisted or (appended and not _is_listed(appended[-1])):
         found = f" ({unlisted[0]} is in no manifest)" if unlisted else ""
         raise UsageError(

@@ -16,8 +16,7 @@ from wdspipe.convert.writing import write_set
 from wdspipe.errors import DataError, UsageError, check_count
 from wdspipe.processes import dask_cluster, default_workers, processes
 from wdspipe.shards.members import safe_key
-from wdspipe.shards.writing.existing import shard_names
-from wdspipe.shards.writing.output import claim
+from wdspipe.shards.writing.output import claim, shard_names
 from wdspipe.sources.base import Source
 from wdspipe.sources.detect import open_source
 from wdspipe.sources.layout import Layout

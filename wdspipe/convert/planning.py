@@ -15,7 +15,7 @@ from wdspipe.convert.splits import side_of
 from wdspipe.media.hashing import as_hashes, near_groups
 from wdspipe.shards.manifest import SIDES
 from wdspipe.shards.tar.writer import END_MARKER, RECORD, shard_name
-from wdspipe.shards.writing.existing import in_side
+from wdspipe.shards.writing.output import in_side
 
 IN_OUT = "already in OUT"
 

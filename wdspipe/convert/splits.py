@@ -74,7 +74,7 @@ def kept_hashes(locations: patterns.Locations, storage: Storage) -> KeptHashes |
 def _count_so_far(side: str, recorded: int, storage: Storage) -> int:
     """An `--append` extends a side's records before its manifest, and until then the manifest's count holds."""
     listing = folder_listing(side, storage)
-    return sum(held.entry.count or 0 for held in listing.values()) if is_appending(side, listing, storage) else recorded
+    return sum(held.count or 0 for held in listing.values()) if is_appending(side, listing, storage) else recorded
 
 
 @dataclass(frozen=True)

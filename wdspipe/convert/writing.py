@@ -20,11 +20,11 @@ from wdspipe.convert.split_record import SplitRecord
 from wdspipe.convert.staging import data_path, stage_chunk, unstaged
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.shards.manifest import MANIFEST, SPLIT_MANIFEST, Entry
-from wdspipe.shards.writing.existing import check_apart, remove_notices
 from wdspipe.shards.writing.jobs import Job, SourceChanged
-from wdspipe.shards.writing.manifests import Listing
-from wdspipe.shards.writing.new_shards import finished_shard, put_samples
-from wdspipe.shards.writing.output import OutputFolder
+from wdspipe.shards.writing.output import (
+    Listing,
+    OutputFolder,
+)
 from wdspipe.shards.writing.retired_keys import retire_keys, settings_behind
 from wdspipe.sources.layout import Layout
 from wdspipe.sources.stored import Stored
@@ -45,8 +45,8 @@ def _short_of_room() -> None:
 def write_set(reading: Reading, folder: OutputFolder, *, overwrite: bool, append: bool) -> Report:
     """Begin the job that this command stands for, go on with it, or confirm that it is done."""
     source = reading.source
-    check_apart(folder.destination, source.stored_urls() if isinstance(source, Layout) else ())
-    check_apart(folder.destination, [str(source.path)] if source.path.name in (MANIFEST, SPLIT_MANIFEST) else ())
+    folder.check_apart(source.stored_urls() if isinstance(source, Layout) else ())
+    folder.check_apart([str(source.path)] if source.path.name in (MANIFEST, SPLIT_MANIFEST) else ())
     if append:
         job = begin_append(folder, reading.settings.recorded(), source.fingerprint(), partial(_made, reading))
     else:
@@ -55,7 +55,7 @@ def write_set(reading: Reading, folder: OutputFolder, *, overwrite: bool, append
         if not all(reading.executor.map(os.path.isdir, [folder.work])):
             raise UsageError(f"the cluster's workers cannot see {folder.work}: it must be on a shared file system")
         if job.finished and _is_whole(job, job.finished["report"]["shards"]):
-            remove_notices(folder.destination)
+            folder.remove_notices()
             folder.remove_work()
             if not append:  # That has compared them already.
                 _compare(reading, job)
@@ -170,8 +170,8 @@ def _is_whole(job: Job, shards: int) -> bool:
 def _write_shard(task: tuple[ShardPlan, OutputFolder]) -> tuple[Entry, bool]:
     """The shard's entry, and whether it was there already."""
     plan, folder = task
-    earlier = finished_shard(folder, plan.name)
-    entry = earlier or put_samples(folder, plan.name, unstaged(folder.work, plan.samples))
+    earlier = folder.finished_shard(plan.name)
+    entry = earlier or folder.put_samples(plan.name, unstaged(folder.work, plan.samples))
     if entry is None or entry.count != len(plan.samples):
         raise SourceChanged(f"it gives other samples for {plan.name}")
     return entry, earlier is not None
@@ -188,7 +188,7 @@ class _WrittenChunks:
         with suppress(FileNotFoundError, ValueError):
             count, ends = json.loads(self._path.read_text())
             plans = (ShardPlan(side, n) for side, end in ends.items() for n in range(job.start.get(side, 0), end))
-            if all(finished_shard(job.folder, plan.name) for plan in plans):
+            if all(job.folder.finished_shard(plan.name) for plan in plans):
                 self.count = count
 
     def add(self, finished: ShardPlan) -> None:

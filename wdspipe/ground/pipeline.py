@@ -19,9 +19,7 @@ from wdspipe.shards.receipts import Receipts, choice_digest, digest_of
 from wdspipe.shards.shard import Damage, Shard
 from wdspipe.shards.tar.writer import SHARD_BYTES, shard_name, stored_key
 from wdspipe.shards.visits import Visit, stretches
-from wdspipe.shards.writing.existing import check_apart
 from wdspipe.shards.writing.jobs import Job
-from wdspipe.shards.writing.new_shards import put_samples
 from wdspipe.shards.writing.output import claim
 from wdspipe.shards.writing.retired_keys import retire_keys
 from wdspipe.sources.base import Rejected
@@ -78,7 +76,7 @@ def ground(
         return load_detector(model, device=device, threshold=threshold)
 
     with claim(Destination(urls.normalize(os.fspath(out)), Storage())) as folder:
-        check_apart(folder.destination, [shard.url for shard in shards])
+        folder.check_apart([shard.url for shard in shards])
         job = Job.begin(folder, settings, _fingerprint(shards), overwrite=overwrite)
         with job.given_up_if_refused():
             return _Grounding(job, shards, detector, batch_size, strict).finish(Work(progress=progress))
@@ -126,7 +124,7 @@ class _Grounding:
         samples = grounded(visit, self.detector, self.batch_size)
         while True:
             name = shard_name(len(self.entries) + len(result["shards"]))
-            entry = put_samples(self.job.folder, name, self._one_shard(samples, result))
+            entry = self.job.folder.put_samples(name, self._one_shard(samples, result))
             if entry is None:
                 return result
             visit.files[name] = entry.size or 0

@@ -23,9 +23,6 @@ from wdspipe.shards.tar.writer import (
     shard_name,
     stored_key,
 )
-from wdspipe.shards.writing.existing import check_empty
-from wdspipe.shards.writing.manifests import write_manifests
-from wdspipe.shards.writing.new_shards import put_shard
 from wdspipe.shards.writing.output import OutputFolder, claim
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
@@ -79,7 +76,7 @@ class Writer:
         remedy = "choose another folder, or pass overwrite=True"
         if (earlier := _OPEN.get(url)) and not earlier._closed:
             if not overwrite:
-                check_empty(earlier._folder.destination, remedy)
+                earlier._folder.check_empty(remedy)
             earlier._is_displaced = True
             earlier._stop()
         with ExitStack() as stack:
@@ -87,7 +84,7 @@ class Writer:
                 os.makedirs(url, exist_ok=True)
             self._folder: OutputFolder = stack.enter_context(claim(Destination(url, storage or Storage())))
             if not overwrite:
-                check_empty(self._folder.destination, remedy)
+                self._folder.check_empty(remedy)
             self._folder.start()
             self._folder.keeps_unsent = True
             self._claim = stack.pop_all()
@@ -127,7 +124,7 @@ class Writer:
         try:
             self._finish_shard()
             if self._entries:
-                write_manifests(self._folder, {"": self._entries}, self._settings)
+                self._folder.write_manifests({"": self._entries}, self._settings)
             self._folder.close()
         except StorageError as error:
             error.args = (f"{error}. What was not sent is kept in {self._folder.outbox}: close() again sends it",)
@@ -182,7 +179,7 @@ class Writer:
 
     def _finish_shard(self) -> None:
         if self._shard:
-            self._entries.append(put_shard(self._folder, self._shard, shard_name(len(self._entries))))
+            self._entries.append(self._folder.put_shard(self._shard, shard_name(len(self._entries))))
             self._shard = None
             self._folder.send_if_due(self._entries[-1])
 

@@ -3,25 +3,17 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError
 from wdspipe.shards.manifest import HIDDEN, MANIFEST, Entry, Manifest, NotAManifest
+from wdspipe.shards.tar.index import SUFFIX
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.user_cache import digest, user_cache_folder
 from wdspipe.threads import map_in_threads
 
 logger = logging.getLogger("wdspipe")
-
-
-@dataclass(slots=True)
-class Listed:
-    """A shard's entry, and the folder with its index if there is one."""
-
-    entry: Entry
-    index_folder: str | None
 
 
 def cached_index_folder(folder: str) -> str:
@@ -65,13 +57,26 @@ def is_our_folder(folder: str, storage: Storage) -> bool:
     return manifest is not None and manifest.ours
 
 
-def listed_in(manifest: Manifest, index_folder: str) -> dict[str, Listed]:
+def listed_in(manifest: Manifest, index_folder: str) -> dict[str, Entry]:
     # Copying a folder's visible files leaves the indexes behind.
     usable = manifest.ours and (not urls.is_local(index_folder) or os.path.isdir(index_folder))
-    return {entry.name: Listed(entry, index_folder if usable else None) for entry in manifest.entries}
+    for entry in manifest.entries:
+        entry.index_folder = index_folder if usable and entry.indexed else None
+    return {entry.name: entry for entry in manifest.entries}
 
 
-def folder_listing(folder: str, storage: Storage, *, reach: bool = True) -> dict[str, Listed]:
+def has_index(url: str, storage: Storage) -> bool:
+    """Whether one lies beside a tar, whatever is listed."""
+    try:
+        storage.stat(urls.join(urls.parent(url), f"{HIDDEN}/{urls.base_name(url)}{SUFFIX}"))
+    except OutageError:
+        raise
+    except StorageError:
+        return False
+    return True
+
+
+def folder_listing(folder: str, storage: Storage, *, reach: bool = True) -> dict[str, Entry]:
     """Shards by name. What `wdspipe index` recorded overrides the folder's own manifest.
 
     Without `reach`, only this machine's cache is asked.
@@ -80,7 +85,7 @@ def folder_listing(folder: str, storage: Storage, *, reach: bool = True) -> dict
     places = [(urls.join(cached, MANIFEST), cached)]
     if reach:
         places[:0] = [(urls.join(folder, MANIFEST), hidden), (urls.join(hidden, MANIFEST), hidden)]
-    listing: dict[str, Listed] = {}
+    listing: dict[str, Entry] = {}
     threads = 1 if urls.is_local(folder) or not reach else len(places)
     manifests = map_in_threads(lambda place: read_manifest(place[0], storage), places, threads)
     for manifest, (_, index_folder) in zip(manifests, places, strict=True):

@@ -45,6 +45,8 @@ class Entry:
     """What its `json` members fit (see `card`). A manifest holds one type for all its shards."""
     index_checksum: str | None = None
     """That of its index's records, so that no other index is taken for it."""
+    index_folder: str | None = field(default=None, compare=False)
+    """Where its index lies, if it has one to be had. It follows from where the manifest was found."""
 
     def to_json(self) -> dict[str, Any]:
         data = {

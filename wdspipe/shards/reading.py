@@ -60,7 +60,7 @@ def stop_at_failed_read(damage: Damage) -> None:
 
 
 def whole_samples(
-    shards: Sequence[Shard], on_damage: Callable[[Damage], None] = warn, *, members: Members = None
+    shards: Sequence[Shard], on_damage: Callable[[Damage], None] = warn
 ) -> Generator[tuple[int, RawSample], None, None]:
     """The samples that are whole, each after its position in the set, where damaged ones keep theirs.
 
@@ -69,7 +69,7 @@ def whole_samples(
     Raises:
         DataError: there is damage, and not one sample.
     """
-    return ResumablePass(shards, on_damage, members).rest()
+    return ResumablePass(shards, on_damage, None).rest()
 
 
 class ResumablePass:

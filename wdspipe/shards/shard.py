@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from wdspipe.errors import NotFoundError, OutageError, StorageError
-from wdspipe.shards.listings import Listed
+from wdspipe.shards.manifest import Entry
 from wdspipe.shards.stamps import UNSEEN, Stamp, listed_stamp, stamp_by_ends
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-from wdspipe.storage.failures import MOUNT_ERRORS, LockedOut, Unavailable
+from wdspipe.storage.failures import LockedOut, Unavailable, local_error
 from wdspipe.storage.missing import Pattern, raise_unless_skippable
 from wdspipe.storage.retry import Patience
 from wdspipe.storage.streams import ChangedError
@@ -182,12 +182,9 @@ class Shard(ABC):
     def read_footer(self) -> None:  # noqa: B027 (most formats have none)
         """Fill in `count`, `size`, `fields` and `classes`, where the file states them itself."""
 
-    def import_reader(self) -> None:  # noqa: B027 (most formats need none)
-        """Import the library that reads this format, so that its absence shows before any worker starts."""
-
-    def apply_listing(self, listed: Listed) -> None:
+    def apply_listing(self, listed: Entry) -> None:
         """Take on what a manifest says of the shard."""
-        self.count, self.size, self.fields = listed.entry.count, listed.entry.size, listed.entry.fields
+        self.count, self.size, self.fields = listed.count, listed.size, listed.fields
 
     def refresh(self, *, few: bool) -> None:
         """Correct what is listed for a local file that has changed. With `few` shards there is time to open each."""
@@ -249,10 +246,10 @@ class Shard(ABC):
 
     def _wait_or_fail(self, error: OSError, patience: Patience) -> Damage | None:
         """None when it is time to try again."""
-        if error.errno in MOUNT_ERRORS:  # A local file that fails in mid-read raises a plain `OSError`.
-            error = Unavailable(str(error))
         if not isinstance(error, StorageError):
-            raise error
+            if error.errno is None:
+                raise error
+            error = local_error(error, self.label)  # A file on a mount has failed in mid-read.
         try:
             return self.failure(error)
         except Unavailable as trouble:
@@ -267,13 +264,19 @@ class Shard(ABC):
         return (found for found in entries if found[0] >= start)
 
     def _look_up(self, positions: Sequence[int]) -> Mapping[int, Any]:
-        """The format's record for each position, which begins with an offset and a size."""
+        """The format's record for each position that has one. It begins with an offset and a size."""
         return {}
 
-    def _recall(self, positions: Sequence[int]) -> dict[int, Any] | None:
-        """The records that `sizes` has just looked up, once, if it had all of these."""
+    def _records(self, positions: Sequence[int]) -> Mapping[int, Any]:
+        """As `_look_up`. Those that `sizes` has just looked up serve once more, if it had all of these."""
         found = vars(self).pop("_looked_up", None)
-        return {at: found[at] for at in positions} if found and all(map(found.__contains__, positions)) else None
+        if found and all(map(found.__contains__, positions)):
+            return {at: found[at] for at in positions}
+        return self._look_up(positions)
+
+    @property
+    def _absent(self) -> Damage:
+        return Damage(self.label, MISSING_SAMPLES, "it holds fewer samples than are listed for it")
 
     def _share(self, failure: Damage, samples: int) -> Damage:
         """The same failure, as the loss of so many samples and their bytes."""
@@ -295,8 +298,7 @@ class Shard(ABC):
                 missing.remove(position)
             if not missing:
                 break
-        absent = Damage(self.label, MISSING_SAMPLES, "it holds fewer samples than are listed for it")
-        return [found.get(position, absent) for position in positions]
+        return [found.get(position) or self._absent for position in positions]
 
 
 def _everything(position: int) -> bool:

@@ -94,11 +94,15 @@ def completed(stamp: Stamp, shard: "Shard") -> Stamp:
     """The stamp with a checksum, if the shard is on this machine. This reads one that has none listed."""
     if stamp.checksum or not urls.is_local(shard.url):
         return stamp
+    return replace(stamp, checksum=file_checksum(shard))
+
+
+def file_checksum(shard: "Shard") -> str:
     digest = xxh3_64()
     with shard.storage.open(shard.url) as file:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)
-    return replace(stamp, checksum=digest.hexdigest())
+    return digest.hexdigest()
 
 
 def change_since(then: Stamp, shard: "Shard") -> str | None:

@@ -1,6 +1,7 @@
-"""A stretch of a location, as a file object."""
+"""Reads at offsets as a file object, and the other way round."""
 
 import os
+from typing import BinaryIO
 
 from wdspipe.storage.spans import ReadRange
 from wdspipe.storage.streams import RawStream
@@ -37,3 +38,20 @@ class Window(RawStream):
         return data
 
     _next = read
+
+
+def forward(stream: BinaryIO) -> ReadRange:
+    """Reads at rising offsets from a stream that may not seek."""
+    reached, seekable = 0, stream.seekable()
+
+    def read(offset: int, size: int) -> bytes:
+        nonlocal reached
+        if seekable and reached != offset:
+            reached = stream.seek(offset)
+        while reached < offset and (passed := stream.read(min(offset - reached, 1 << 20))):
+            reached += len(passed)
+        data = stream.read(size) if reached == offset else b""
+        reached += len(data)
+        return data
+
+    return read

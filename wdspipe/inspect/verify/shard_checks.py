@@ -18,11 +18,11 @@ from wdspipe.samples.members import member_roles, members
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.members import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_video_name, video_described_by
 from wdspipe.shards.shard import Damage
-from wdspipe.shards.tar.checks import FileCheck, check_file, check_listing
+from wdspipe.shards.stamps import file_checksum
 from wdspipe.shards.tar.grouping import SCATTERED
 from wdspipe.shards.tar.index import checksum, key_hash
 from wdspipe.shards.tar.shard import TarShard
-from wdspipe.shards.tar.survey import fetched_once
+from wdspipe.shards.tar.survey import Survey, fetched_once, survey_headers
 from wdspipe.shards.visits import Visit
 from wdspipe.storage import urls
 
@@ -78,7 +78,8 @@ def check_shard(visit: Visit, *, required: frozenset[str], most_findings: int, h
     if tar is None and urls.is_local(shard.url):
         shard.refresh(few=True)
     with fetched_once(tar) if tar else nullcontext():
-        if tar and (wrong := check_listing(tar)):
+        wrong = tar.attempt(partial(tar.check_listing, probe=True)) if tar else None
+        if wrong and not wrong.samples:  # Reading the samples reports a failure that costs some.
             add(wrong.reason, None, wrong.detail)
         for _, entry in shard.scan():
             if not isinstance(entry, Damage):
@@ -95,13 +96,16 @@ def check_shard(visit: Visit, *, required: frozenset[str], most_findings: int, h
             elif entry.reason != SCATTERED:  # `_check_keys` finds every scattered key, and not just the first.
                 note(entry)
                 key_hashes.extend([0] * entry.samples)
-        file = check_file(tar) if tar else FileCheck()
-    if file.ignored:
-        add("ignored files", None, f"{file.first_ignored!r} belongs to no sample", file.ignored)
-    for damage in [damage for damage in file.damage if damage.reason not in damage_reasons]:
-        note(damage)
-    if not file.checksum_holds and not damage_reasons:
-        add("checksum mismatch", None, "the file is not the one that was listed")
+        if tar and not urls.is_pipe(tar.url):  # A command is not run again.
+            file = tar.attempt(lambda: survey_headers(tar.url, tar.storage))
+            if isinstance(file, Survey):
+                if file.ignored:
+                    add("ignored files", None, f"{file.first_ignored!r} belongs to no sample", file.ignored)
+                for damage in [lost for lost in file.damage if lost.samples and lost.reason not in damage_reasons]:
+                    note(damage)
+            found = tar.attempt(partial(file_checksum, tar)) if tar.checksum and not damage_reasons else None
+            if isinstance(found, str) and found != tar.checksum:
+                add("checksum mismatch", None, "the file is not the one that was listed")
     if shard.count is not None and len(named) > shard.count:
         add("wrong listing", None, f"it holds {len(named):,} samples, and {shard.count:,} are listed")
     if not named and not damage_reasons:

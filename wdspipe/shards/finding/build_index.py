@@ -16,13 +16,15 @@ from filelock import FileLock
 
 from wdspipe.errors import NotFoundError, StorageError
 from wdspipe.processes import HERE, Work
-from wdspipe.shards.finding.indexing import Indexing, make_index
 from wdspipe.shards.finding.key_table import FEW_SHARDS, write_key_table
 from wdspipe.shards.listings import cached_index_folder, listed_in, read_manifest, writable_index_folder
 from wdspipe.shards.manifest import HIDDEN, MANIFEST, Entry, Manifest
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.shard import Damage, Shard
-from wdspipe.shards.tar.shard import TarShard
+from wdspipe.shards.tar.index import SUFFIX
+from wdspipe.shards.tar.nested import NestedTarShard
+from wdspipe.shards.tar.shard import TarShard, modified
+from wdspipe.shards.tar.survey import fetched_once, survey_tar
 from wdspipe.shards.visits import Visit
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
@@ -86,27 +88,71 @@ def _adopt_shared_indexes(folder: str, shards: Sequence[Shard]) -> None:
     names = {shard.name for shard in shards}
     listed = {name: held for name, held in listed_in(manifest, own).items() if name in names}
     shutil.copytree(shared, own, ignore=shutil.ignore_patterns(MANIFEST))
-    _merge(Path(own), {name: held.entry for name, held in listed.items()})
+    _merge(Path(own), listed)
     for shard in shards:
         if shard.name in listed:
             shard.apply_listing(listed[shard.name])
 
 
 def _index(visit: Visit, force: bool) -> _Result:
+    """A tar is indexed, and any other format is counted."""
     shard = visit.shard
-    change: dict[str, Entry | None] = {}
+    if urls.is_pipe(shard.url):
+        return _failed(Damage(shard.label, "not a file", "the output of a command cannot be indexed")), {}
+    if isinstance(shard, NestedTarShard) and shard.newly_indexed:  # That happened when it was found.
+        return Outcome(shard.label, "indexed", shard.count, shard.index_folder, shard.flaws), {}
     try:
-        if urls.is_pipe(shard.url):
-            made = Indexing(
-                "failed", damage=[Damage(shard.label, "not a file", "the output of a command cannot be indexed")]
-            )
-        else:
-            made = make_index(shard, force=force)
-            change = {shard.name: made.entry} if made.entry else {}
+        made = _index_tar(shard, force) if isinstance(shard, TarShard) else _count(shard, force)
     except StorageError as error:
-        made = Indexing("failed", damage=[shard.failure(error)])
-        change = {shard.name: None} if isinstance(error, NotFoundError) else {}
-    return Outcome(shard.label, made.status, made.samples, made.folder, list(made.damage)), change
+        return _failed(shard.failure(error)), {shard.name: None} if isinstance(error, NotFoundError) else {}
+    return made or (Outcome(shard.label, "current", shard.count), {})
+
+
+def _failed(damage: Damage) -> Outcome:
+    return Outcome(damage.shard, "failed", damage=[damage])
+
+
+def _count(shard: Shard, force: bool) -> _Result | None:
+    listed = shard.count, shard.size
+    shard.read_footer()
+    has_own_footer = shard.size is not None and shard.whole is shard and not isinstance(shard, NestedTarShard)
+    if not has_own_footer or (listed == (shard.count, shard.size) and not force):
+        return None
+    outcome = Outcome(shard.label, "counted", shard.count, str(writable_index_folder(urls.parent(shard.url))))
+    return outcome, {shard.name: Entry(shard.name, shard.count, shard.size, fields=shard.fields)}
+
+
+def _index_tar(shard: TarShard, force: bool) -> _Result | None:
+    size = shard.storage.size(shard.url)
+    is_wrong = shard.check_listing(probe=force or shard.checksum is None)
+    if not (force or is_wrong) and _is_current(shard, size):
+        return None
+    with fetched_once(shard):
+        survey = survey_tar(shard.url, shard.storage)
+    if survey.damage and not survey.fields:
+        return _failed(survey.damage[0]), {}
+    folder = writable_index_folder(urls.parent(shard.url))
+    entry = Entry(shard.name, survey.count, size, shard.checksum if size == shard.size else None, dict(survey.fields))
+    if index := survey.index:
+        write_atomically(folder / (shard.name + SUFFIX), index.data)
+        entry.indexed, entry.size, entry.index_checksum = True, index.header.shard_size, index.header.listed_checksum
+    samples = survey.count - sum(damage.samples for damage in survey.damage)
+    outcome = Outcome(shard.label, "indexed" if index else "counted", samples, str(folder), survey.damage)
+    return outcome, {shard.name: entry}
+
+
+def _is_current(shard: TarShard, size: int | None) -> bool:
+    """Whether a listing in which nothing is wrong may stay.
+
+    A shard that was written with its checksum keeps its index when it is cut or altered, since a new one would pass
+    the damage off as sound.
+    """
+    if shard.checksum is not None:
+        return shard.indexed
+    if size != shard.size or not (shard.indexed or shard.fields):
+        return False
+    record = shard.index_url or str(writable_index_folder(urls.parent(shard.url)) / MANIFEST)
+    return not urls.is_local(shard.url) or modified(shard.url) <= modified(record)
 
 
 def _record(changes: dict[str, dict[str, Entry | None]]) -> None:

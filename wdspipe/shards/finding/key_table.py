@@ -35,7 +35,7 @@ def write_key_table(folder: str, storage: Storage) -> None:
     indexes = {
         name: urls.join(listed.index_folder, name + index.SUFFIX)
         for name, listed in folder_listing(folder, storage, reach=not urls.has_query(folder)).items()
-        if listed.entry.indexed and listed.index_folder
+        if listed.index_folder
     }
     if len(indexes) <= FEW_SHARDS:
         return

@@ -28,8 +28,6 @@ def locate(shards: patterns.Locations, storage: Storage | None = None, *, refres
     for shard in found[: CHECKED_SHARDS if refresh else 0]:
         if urls.is_local(shard.url):
             shard.refresh(few=len(found) <= OPENED_SHARDS)
-    for shard in dict(zip(map(type, found), found, strict=True)).values():
-        shard.import_reader()
     return found
 
 
@@ -49,15 +47,13 @@ def recognise(found: list[Shard]) -> list[Shard]:
     few = len(found) <= (OPENED_SHARDS if urls.is_local(first.url) else 1)
     if not few and "." in first.name:
         return found
-    from wdspipe.shards.tar.nested_scan import starts_with_tar  # Listed shards start sooner without it.
+    from wdspipe.shards.tar.nested import NestedTarShard, starts_with_tar  # Listed shards start sooner without it.
 
     head = _head(first)
     better: dict[Shard, Shard] = {}
     if head.startswith(b"PAR1") and not TAR_NAME.search(first.name):
         better = {s: parquet_shard(s.url, s.storage) for s in unknown if not TAR_NAME.search(s.name)}
     elif starts_with_tar(head):
-        from wdspipe.shards.tar.nested import NestedTarShard
-
         nested = {s: NestedTarShard(s.url, s.storage) for s in unknown if s is first or starts_with_tar(_head(s))}
         classes = sorted({name for shard in nested.values() for name in shard.classes or ()})
         for shard in nested.values():

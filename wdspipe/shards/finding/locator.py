@@ -10,15 +10,13 @@ import posixpath
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import filterfalse, islice
-from pathlib import Path
+from itertools import filterfalse
 
 from wdspipe.errors import DataError, NotFoundError, OutageError, StorageError, UsageError
-from wdspipe.shards.listings import Listed, folder_listing, listed_in
-from wdspipe.shards.manifest import HIDDEN, MANIFEST, SHARD_NAME, SIDES, Manifest, is_appending
+from wdspipe.shards.listings import folder_listing, has_index, listed_in
+from wdspipe.shards.manifest import HIDDEN, MANIFEST, SHARD_NAME, SIDES, Entry, Manifest, is_appending
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.tables.mds_index import INDEX, MDS_NAME, mds_shards
-from wdspipe.shards.tar.index import NESTED_SUFFIX
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
@@ -42,7 +40,7 @@ class ShardLocator:
         self._locations = locations
         self._locate = locate
         self._named = set(locations)
-        self._listings: dict[str, dict[str, Listed]] = {}
+        self._listings: dict[str, dict[str, Entry]] = {}
         self._mds: dict[str, dict[str, Shard]] = {}
 
     def find_all(self) -> list[Shard]:
@@ -127,7 +125,7 @@ class ShardLocator:
             shard.apply_listing(listed)
         return shard
 
-    def _listing(self, folder: str, *, reach: bool = True) -> dict[str, Listed]:
+    def _listing(self, folder: str, *, reach: bool = True) -> dict[str, Entry]:
         place = folder if reach else urls.redact(folder)
         if place not in self._listings:
             self._listings[place] = folder_listing(place, self._storage, reach=reach)
@@ -150,7 +148,7 @@ class ShardLocator:
             shards.append(kind((resolve_entry if listed else urls.join)(folder, name), self._storage))
             if listed:
                 shards[-1].apply_listing(listed)
-        if not listing and _is_unfinished(folder, names[0], self._storage):
+        if not listing and SHARD_NAME.fullmatch(names[0]) and has_index(shards[0].url, self._storage):
             logger.warning("%s has no %s: its conversion may be unfinished", urls.redact(folder), MANIFEST)
         return shards
 
@@ -235,10 +233,10 @@ class ShardLocator:
         if is_callers and urls.is_local(url):
             self._storage.remote.trust(files)
 
-    def _entry(self, url: str, listed: Listed) -> Shard:
+    def _entry(self, url: str, listed: Entry) -> Shard:
         """An index beside the file knows more than a list that only points to it."""
         shard = self._file(url)
-        if shard.fields is None and listed.entry.count is not None:
+        if shard.fields is None and listed.count is not None:
             shard.apply_listing(listed)
         return shard
 
@@ -264,8 +262,9 @@ class ShardLocator:
 
 
 def parquet_shard(url: str, storage: Storage) -> Shard:
-    from wdspipe.shards.tables.parquet import ParquetShard
+    from wdspipe.shards.tables.parquet import ParquetShard, arrow
 
+    arrow()  # So that its absence shows before any worker starts.
     return ParquetShard(url, storage)
 
 
@@ -289,19 +288,6 @@ def _shard_files(files: list[str]) -> list[str]:
     return next(filter(None, kinds), [])
 
 
-def _is_unfinished(folder: str, first: str, storage: Storage) -> bool:
-    """Whether a hidden folder is there that indexing a tar of tars does not explain. In a store, a shard's index."""
-    if not urls.is_local(folder):
-        with suppress(StorageError):
-            return bool(SHARD_NAME.fullmatch(first) and storage.size(urls.join(folder, f"{HIDDEN}/{first}.index")))
-        return False
-    try:
-        names = os.listdir(urls.join(folder, HIDDEN))
-    except OSError:
-        return False
-    return not any(NESTED_SUFFIX in name for name in names)
-
-
 def resolve_entry(folder: str, name: str) -> str:
     """Where a manifest's entry points. Data may not start a command, nor remote data open a local file."""
     if "/" not in name and ":" not in name:
@@ -320,18 +306,12 @@ def _no_shards(folder: str, files: list[str]) -> str:
     label = urls.redact(folder)
     if urls.is_http(folder):
         return f"{label} has no {MANIFEST}, and HTTP cannot list it: name the shards with braces"
-    if urls.is_local(folder) and (inner := list(islice(filter(_may_be_set, sorted(Path(folder).iterdir())), 5))):
-        return f"{label} holds no shards itself: name one of its folders ({', '.join(path.name for path in inner)})"
-    held = ", ".join(url.rpartition("/")[2] for url in files[:5]) + (", ..." if len(files) > 5 else "")
-    return f"{label} holds no shards" + (f", only {held}" if files else "") + "; `wdspipe convert` makes them"
+    entries = os.scandir(folder) if urls.is_local(folder) else ()
+    if inner := sorted(entry.name for entry in entries if entry.is_dir() and _is_visible(entry.name)):
+        return f"{label} holds no shards itself: name one of its folders ({_some(inner)}), or run `wdspipe convert`"
+    held = f", only {_some([url.rpartition('/')[2] for url in files])}" if files else ""
+    return f"{label} holds no shards{held}; `wdspipe convert` makes them"
 
 
-def _may_be_set(path: Path) -> bool:
-    """Whether a folder holds shards, or is a split that holds folders."""
-    from wdspipe.shards.class_folders import SPLIT_NAME
-
-    if path.name.startswith(".") or not os.access(path, os.R_OK) or not path.is_dir():
-        return False
-    entries = list(os.scandir(path))
-    has_classes = bool(SPLIT_NAME.fullmatch(path.name)) and any(entry.is_dir() for entry in entries)
-    return has_classes or bool(_shard_files([entry.path for entry in entries]))
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

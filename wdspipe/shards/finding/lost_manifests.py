@@ -8,12 +8,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from wdspipe.errors import DataError, OutageError, StorageError
+from wdspipe.errors import DataError, StorageError
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.listings import folder_listing
+from wdspipe.shards.listings import folder_listing, has_index
 from wdspipe.shards.manifest import CONVERSION, HIDDEN, MANIFEST, SIDES
 from wdspipe.shards.shard import Shard
-from wdspipe.shards.tar.index import SUFFIX
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.retry import holds_for_a_while
@@ -47,15 +46,8 @@ def _unlisted_but_indexed(shards: Sequence[Shard]) -> list[Shard]:
 
 
 def _has_index(shard: Shard) -> bool:
-    if urls.is_pipe(shard.url) or not shard.url.endswith(".tar"):  # A signed URL opens one file only.
-        return False
-    try:
-        shard.storage.stat(urls.join(urls.parent(shard.url), f"{HIDDEN}/{shard.name}{SUFFIX}"))
-    except OutageError:
-        raise
-    except StorageError:
-        return False
-    return True
+    is_plain = shard.url.endswith(".tar") and not urls.is_pipe(shard.url)  # A signed URL opens one file only.
+    return is_plain and has_index(shard.url, shard.storage)
 
 
 def _has_manifest_again(shard: Shard) -> bool:

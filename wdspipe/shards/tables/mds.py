@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import BinaryIO
 
 from wdspipe import limits
@@ -86,10 +86,7 @@ class MdsShard(TableShard):
     def _take(self, positions: Sequence[int], members: Members) -> list[RawSample | Damage]:
         if not positions:
             return []
-        spans = self._recall(positions) or self._look_up(positions)
-        if not self.indexed:
-            read = self._unpacked()
-            return [self._row(at, start, start + size, read, members) for at, (start, size) in spans.items()]
+        spans = self._records(positions)
         sound = {at: (start, 0 if self._flaw(start, start + size) else size) for at, (start, size) in spans.items()}
         found = self._gather(sound)[::-1]  # Each is let go as its sample is made, or a block would be held twice.
         return [
@@ -112,6 +109,8 @@ class MdsShard(TableShard):
 
     def _gather(self, spans: Mapping[int, ByteSpan], spare_bytes: int = 0) -> list[bytes]:
         """The spans are the samples, and after them the numbers at the file's start."""
+        if not self.indexed:
+            return list(starmap(self._unpacked(), spans.values()))
         size, count = self._listed.unpacked_size, 2 * self._listed.count + 2
         return self.storage.gather(self.url, spans, size, count=count, spare_bytes=spare_bytes)
 

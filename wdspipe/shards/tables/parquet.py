@@ -52,9 +52,6 @@ class ParquetShard(TableShard):
             self.count = self.count or 1  # The position at which it is reported.
         return self.count or 0
 
-    def import_reader(self) -> None:
-        arrow()
-
     def _has_keys(self) -> bool:
         try:
             with self._open() as (file, _):

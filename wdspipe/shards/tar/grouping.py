@@ -1,12 +1,15 @@
 """Members into samples, as webdataset groups them, without ever passing off part of a sample as whole."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from wdspipe.shards.tar.scan import Flaw, Member
 
 SCATTERED = "scattered members"
 REMEMBERED_KEYS = 100_000
+
+Split: TypeAlias = Callable[[str], tuple[str, str] | None]
 
 
 @dataclass(slots=True)
@@ -41,34 +44,35 @@ def split_name(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-def group_members(entries: Iterable[Member | Flaw]) -> Iterator[Group | Flaw]:
+def key_of(flaw: Flaw) -> str | None:
+    return parts[0] if flaw.name and (parts := split_name(flaw.name)) else None
+
+
+def group_members(entries: Iterable[Member | Flaw], split: Split = split_name) -> Iterator[Group | Flaw]:
     """Whole samples, and one flaw for each damaged stretch, widened over the partial samples at its edges."""
-    return _note_scattering(_settle(_by_key(entries)))
+    return _note_scattering(_settle(by_key(entries, split)))
 
 
-def _by_key(entries: Iterable[Member | Flaw]) -> Iterator[Group | Flaw]:
+def by_key(entries: Iterable[Member | Flaw], split: Split) -> Iterator[Group | Flaw]:
     """Neighbouring members with one key, as groups. One next to a flaw may have lost members to it, and is marked."""
     group: Group | None = None
     flaw: Flaw | None = None
     for entry in entries:
-        parts = split_name(entry.name) if entry.name is not None else None
         if isinstance(entry, Flaw):
             if group:
                 group.beside_flaw |= entry.name is None
-                group.broken |= entry.shifted or (parts is not None and parts[0] == group.key)
+                group.broken |= entry.shifted or key_of(entry) == group.key
                 yield group
             yield entry
             group, flaw = None, entry
-        elif parts is not None:
+        elif parts := split(entry.name):
             key, suffix = parts
             if group is None or group.key != key or suffix in group.members:
                 if group:
                     yield group
                 group = Group(key, entry.start)
                 if flaw:
-                    group.beside_flaw = flaw.name is None
-                    group.broken = flaw.name is not None and (split_name(flaw.name) or [None])[0] == key
-                    flaw = None
+                    group.beside_flaw, group.broken, flaw = flaw.name is None, key_of(flaw) == key, None
             group.members[suffix] = entry
             group.end = entry.end
     if group:

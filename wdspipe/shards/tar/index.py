@@ -30,9 +30,20 @@ _RECORD = struct.Struct("<4Q")
 _SEAL = struct.Struct("<Q")
 HEADER_BYTES = _HEADER.size + _SEAL.size
 
+pack_record = _RECORD.pack
+"""From the fields of an `IndexRecord`."""
+
 
 class BadIndex(DataError):
     """An index that is cut, corrupt or of a later version. The shard can be read without it."""
+
+
+class StaleIndex(BadIndex):
+    """A sound index of what the shard used to hold."""
+
+
+class MissingIndex(BadIndex):
+    """An index that is listed, and not there."""
 
 
 class IndexRecord(NamedTuple):
@@ -72,13 +83,13 @@ class IndexHeader:
     """Checksum of the shard's first 512 bytes, which tells a replaced shard from an altered one."""
     records_checksum: int
 
+    @property
+    def listed_checksum(self) -> str:
+        return f"{self.records_checksum:016x}"
+
 
 def key_hash(key: str) -> int:
     return checksum(key.encode("utf-8", "surrogateescape"))
-
-
-def pack_record(record: IndexRecord) -> bytes:
-    return _RECORD.pack(*record)
 
 
 def pack_index(records: bytes, shard_size: int, first_block: bytes) -> bytes:

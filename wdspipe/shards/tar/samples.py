@@ -9,7 +9,7 @@ from wdspipe.shards.compression import decompressed, is_compressed
 from wdspipe.shards.members import UNREAD
 from wdspipe.shards.shard import Damage, RawSample, Shard, Wanted
 from wdspipe.shards.tar.fast import Unusual, parse_plain, scan_plain
-from wdspipe.shards.tar.grouping import SCATTERED, Group, group_members, split_name
+from wdspipe.shards.tar.grouping import SCATTERED, Group, group_members, key_of, split_name
 from wdspipe.shards.tar.headers import BLOCK
 from wdspipe.shards.tar.scan import Flaw, Leaves, Member, scan_tar
 from wdspipe.shards.tar.unread import Unread, hopping, is_worth_leaving
@@ -104,9 +104,7 @@ class TarSamples:
         return self._checked(sample)
 
     def damage(self, flaw: Flaw) -> Damage:
-        parts = split_name(flaw.name) if flaw.name else None
-        samples = int(flaw.reason != SCATTERED)
-        key = parts[0] if parts else None
+        samples, key = int(flaw.reason != SCATTERED), key_of(flaw)
         return Damage(self._label, flaw.reason, flaw.detail, samples, key, flaw.start, flaw.end - flaw.start)
 
     def _sample(self, group: Group, stream: BinaryIO) -> RawSample | Damage:

@@ -1,4 +1,4 @@
-"""What a tar holds, by its headers alone. An index is built from that."""
+"""What a whole tar holds, by its headers. An index is built from that, and `verify` reports it."""
 
 import tempfile
 from collections import Counter
@@ -11,7 +11,7 @@ from wdspipe.shards.compression import is_compressed
 from wdspipe.shards.shard import Damage, Shard
 from wdspipe.shards.tar.grouping import group_members, split_name
 from wdspipe.shards.tar.headers import BLOCK
-from wdspipe.shards.tar.index import Index, IndexRecord, checksum, key_hash, pack_index, pack_record
+from wdspipe.shards.tar.index import Index, checksum, key_hash, pack_index, pack_record
 from wdspipe.shards.tar.samples import TarSamples
 from wdspipe.shards.tar.scan import Flaw, Member, scan_tar
 from wdspipe.storage import urls
@@ -22,46 +22,66 @@ _SCRATCH_BYTES = 4 * 10**9
 
 @dataclass
 class Survey:
-    """What reading a whole tar showed. A compressed one has no index: its offsets lead nowhere."""
+    """What reading a whole tar showed.
 
-    index: Index | None = None
-    count: int = 0
+    Attributes:
+        stretches: each position's start, end and key. A damaged one has no key, but counts in a pass.
+        ignored: how many files belong to no sample.
+        index: a compressed tar has none, since its offsets lead nowhere.
+    """
+
+    stretches: list[tuple[int, int, str | None]] = field(default_factory=list)
     fields: Counter[str] = field(default_factory=Counter)
     damage: list[Damage] = field(default_factory=list)
+    ignored: int = 0
+    first_ignored: str = ""
+    index: Index | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.stretches)
 
 
-def survey_tar(url: str, storage: Storage) -> Survey:
-    """Damaged stretches get records too, so that a pass over the indexed shard still counts them."""
-    tar = TarSamples(url, storage)
-    survey = Survey()
-    stretches: list[tuple[int, int, str | None]] = []
+def survey_headers(url: str, storage: Storage) -> Survey:
+    """All but the index."""
+    tar, survey = TarSamples(url, storage), Survey()
+
+    def split_or_ignore(name: str) -> tuple[str, str] | None:
+        if (parts := split_name(name)) is None:
+            survey.ignored, survey.first_ignored = survey.ignored + 1, survey.first_ignored or name
+        return parts
+
     with tar.open() as stream:
-        for group in group_members(scan_tar(stream, load=False)):
+        for group in group_members(scan_tar(stream, load=False), split_or_ignore):
             if not isinstance(group, Flaw):
-                stretches.append((group.start, group.end, group.key))
+                survey.stretches.append((group.start, group.end, group.key))
                 survey.fields.update(group.members.keys())
                 continue
             survey.damage.append(tar.damage(group))
             if survey.damage[-1].samples:
-                stretches.append((group.start, group.end, None))
-    survey.count = len(stretches)
+                survey.stretches.append((group.start, group.end, None))
+    return survey
 
+
+def survey_tar(url: str, storage: Storage) -> Survey:
+    """With the index, for which the tar is read a second time."""
+    survey = survey_headers(url, storage)
     with storage.open(url) as stream:
         first_block = held = stream.read(BLOCK)
         if is_compressed(first_block):
             return survey
         records = bytearray()
         position = len(held)
-        for start, end, key in stretches:
+        for start, end, key in survey.stretches:
             if key is None:
-                records += pack_record(IndexRecord(0, 0, 0, 0))
+                records += pack_record(0, 0, 0, 0)
                 continue
             while position < start and (passed := stream.read(min(start - position, 1 << 20))):
                 position += len(passed)
             data = stream.read(end - position)
             position += len(data)
             data = held[start:] + data
-            records += pack_record(IndexRecord(start, len(data), checksum(data), key_hash(key)))
+            records += pack_record(start, len(data), checksum(data), key_hash(key))
         while passed := stream.read(1 << 20):
             position += len(passed)
     survey.index = Index(pack_index(bytes(records), position, first_block))

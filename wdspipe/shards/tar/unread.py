@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO, TypeAlias, cast
+from typing import BinaryIO, cast
 
 from wdspipe.errors import BadSample
 from wdspipe.shards.members import TIMELINE, UNREAD, is_video_name, video_described_by
@@ -29,8 +29,6 @@ _FIRST_BYTES = 8 << 10
 _REMOTE_THREADS = 8
 _UNKNOWN_SHARE, _MOST_UNKNOWN_BYTES = 32, 1 << 20
 _SEAL = re.compile(rb', "head": "[0-9a-f]{16}"\}\Z')
-
-TakeWhole: TypeAlias = Callable[[int], RawSample | Damage]
 
 
 @dataclass
@@ -104,7 +102,7 @@ def has_timelines(shard: Shard) -> bool:
     return any(map(video_described_by, shard.fields or ()))
 
 
-def read_heads(shard: Shard, records: Mapping[int, IndexRecord], take_whole: TakeWhole) -> dict[int, RawSample]:
+def read_heads(shard: Shard, records: Mapping[int, IndexRecord]) -> dict[int, RawSample]:
     """Those of the samples that have videos, and are worth it. The others must be read whole."""
     large = [at for at, record in records.items() if record.size >= LEAST_BYTES and not record.is_too_large]
     needs_seal = has_timelines(shard)
@@ -123,7 +121,7 @@ def read_heads(shard: Shard, records: Mapping[int, IndexRecord], take_whole: Tak
             }
             if needs_seal and sealed(head) != head:
                 return None
-            checked = partial(_video, take_whole, position, head)
+            checked = partial(_video, shard, position, head)
             unread = {
                 name: Unread(shard, record.offset + member.offset, member.size, partial(checked, name))
                 for name, member in videos.items()
@@ -150,8 +148,8 @@ def _members(read: ReadRange, record: IndexRecord, needs_seal: bool) -> tuple[st
     return "", {}
 
 
-def _video(take_whole: TakeWhole, position: int, head: dict[str, bytes], name: str) -> bytes:
-    whole = take_whole(position)
+def _video(shard: Shard, position: int, head: dict[str, bytes], name: str) -> bytes:
+    (whole,) = Shard.take(shard, [position])  # A tar's own `take` would leave the video again.
     if isinstance(whole, Damage):
         raise BadSample(whole.reason, whole.detail)
     if name not in whole or any(whole.get(suffix) != value for suffix, value in head.items()):

@@ -90,8 +90,7 @@ class TarWriter:
             self._first_block = packed[:BLOCK]
         self._file.write(packed)
         self._checksum.update(packed)
-        record = index.IndexRecord(self.sample_bytes, len(packed), index.checksum(packed), index.key_hash(key))
-        self._index += index.pack_record(record)
+        self._index += index.pack_record(self.sample_bytes, len(packed), index.checksum(packed), index.key_hash(key))
         self._keys.add(key)
         self._suffixes[tuple(members)] += 1
         if "json" in members:

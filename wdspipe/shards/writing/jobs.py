@@ -8,10 +8,13 @@ from typing import Any
 
 from wdspipe.errors import DataError, UsageError
 from wdspipe.shards.manifest import HIDDEN, Entry, record_name, shard_number
-from wdspipe.shards.writing.existing import check_empty, in_side, shard_names
-from wdspipe.shards.writing.manifests import Listing, listing_in, manifest_in, unlisted_shards, write_manifests
-from wdspipe.shards.writing.new_shards import index_name, save_entry
-from wdspipe.shards.writing.output import OutputFolder
+from wdspipe.shards.writing.output import (
+    Listing,
+    OutputFolder,
+    in_side,
+    index_name,
+    shard_names,
+)
 from wdspipe.storage.user_cache import digest
 
 VERSION = 3
@@ -68,7 +71,7 @@ class Job:
                 if shard_names(folder.destination):
                     raise job._refusal(earlier)
             else:
-                check_empty(folder.destination, remedy)
+                folder.check_empty(remedy)
         return job.start_afresh()
 
     @classmethod
@@ -121,7 +124,7 @@ class Job:
 
     def earlier_shards(self) -> Listing:
         """The listed shards of the jobs before this one."""
-        listing = listing_in(self.folder) if self.number else {}
+        listing = self.folder.listing() if self.number else {}
         return {
             side: [e for e in held if shard_number(e.name) < self.start.get(side, 0)] for side, held in listing.items()
         }
@@ -131,7 +134,7 @@ class Job:
         following = None if self.folder.replaces else self.recorded(self.folder, self.number + 1)
         return {
             in_side(side, entry.name): entry
-            for side, entries in listing_in(self.folder).items()
+            for side, entries in self.folder.listing().items()
             for entry in entries
             if shard_number(entry.name) >= self.start.get(side, 0)
             and (not following or shard_number(entry.name) < following.start.get(side, 0))
@@ -140,16 +143,16 @@ class Job:
     def restore_entries(self) -> None:
         """Note this job's listed shards as finished, so that only the missing ones are written anew."""
         for name, entry in self.own_shards().items():
-            save_entry(self.folder, name, entry)
+            self.folder.save_entry(name, entry)
 
     def finish(self, written: Listing, finished: dict[str, Any]) -> None:
         """List this job's shards among those of the others, and record its result."""
-        listing = listing_in(self.folder)
-        first = manifest_in(self.folder, next(iter(listing))) if listing else None
+        listing = self.folder.listing()
+        first = self.folder.manifest(next(iter(listing))) if listing else None
         for side, entries in written.items():
             by_name = {entry.name: entry for entry in [*listing.get(side, ()), *entries]}
             listing[side] = [by_name[name] for name in sorted(by_name, key=shard_number)]
-        write_manifests(self.folder, listing, first.settings if first else self.settings)
+        self.folder.write_manifests(listing, first.settings if first else self.settings)
         self.finished = finished
         self._save()
         self.folder.close()
@@ -166,7 +169,7 @@ class Job:
                 raise  # What waits may be all that there is of a whole set.
             if self.number and sent and sent.finished is None:  # It was short of room, and has sent shards early.
                 folder.remove_work()
-                shards = unlisted_shards(folder)
+                shards = folder.unlisted_shards()
                 folder.destination.move_in(dict.fromkeys([*map(index_name, shards), *shards, record_name(self.number)]))
             elif folder.protects:
                 folder.remove_work()

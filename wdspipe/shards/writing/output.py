@@ -1,18 +1,33 @@
-"""An output folder while one job holds it: its lock, its scratch files, and how finished files get into it."""
+"""An output folder while one job holds it: its lock, what it holds already, and how finished files get into it."""
 
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from wdspipe.errors import UsageError
 from wdspipe.shards.finding.key_table import write_key_table
-from wdspipe.shards.manifest import HIDDEN, MANIFEST, REPLACING, SIDES, SPLIT_MANIFEST, Entry
+from wdspipe.shards.manifest import (
+    CONVERSION,
+    HIDDEN,
+    MANIFEST,
+    REPLACING,
+    SHARD_NAME,
+    SIDES,
+    SPLIT_MANIFEST,
+    Entry,
+    Manifest,
+    NotAManifest,
+)
 from wdspipe.shards.tar import index
-from wdspipe.shards.writing.existing import remove_notices, remove_set, shard_names
+from wdspipe.shards.tar.writer import TarWriter
+from wdspipe.shards.writing.card import CARD, dataset_card, json_type
+from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.atomic import write_atomically
 from wdspipe.storage.upload import COMMIT_BYTES, COMMIT_FILES, Destination
@@ -23,6 +38,10 @@ _LOCK_SECONDS = 0.5
 """Long enough for a killed job to end, with any workers that share its lock."""
 _REPLACES = "replaces"
 """A file in the work folder, for as long as the old shards have yet to be removed."""
+_LITTER = (HIDDEN, ".DS_Store", "lost+found", ".gitattributes")
+
+Listing: TypeAlias = dict[str, list[Entry]]
+"""Shards by side."""
 
 
 @contextmanager
@@ -87,6 +106,17 @@ class OutputFolder:
     @property
     def replaces(self) -> bool:
         return (self.work / _REPLACES).exists()
+
+    def check_empty(self, remedy: str) -> None:
+        if held := [name for name in self.destination.names() if name not in _LITTER]:
+            raise UsageError(f"{self.label} is not empty (it holds {held[0]}): {remedy}")
+
+    def check_apart(self, sources: Iterable[str]) -> None:
+        """Refuse a source file that `clear` would remove."""
+        inside = _real(self.destination.url)
+        folders = {inside, *(f"{inside}/{side}" for side in SIDES)}
+        if any(urls.parent(_real(url)) in folders or _real(urls.parent(url)) in folders for url in sources):
+            raise UsageError(f"{self.label} holds the source: choose another OUT")
 
     def start(self, *, append: bool = False) -> None:
         """Begin afresh. Unless the job appends, the old shards go when the first new files are sent."""
@@ -169,10 +199,68 @@ class OutputFolder:
         ):
             self.send()
 
+    def put_shard(self, shard: TarWriter, name: str) -> Entry:
+        """Finish a shard and give it its name. Its entry and index come first, so one that has its name has them."""
+        entry, index_data = shard.finish(name.rpartition("/")[2])
+        self.save_entry(name, entry)
+        self.write(index_name(name), index_data)
+        self.put(shard.path, name)
+        return entry
+
+    def put_samples(self, name: str, samples: Iterable[tuple[str, Mapping[str, bytes]]]) -> Entry | None:
+        """A shard of these keys and members, unless there are none. Two workers may write the same one at once."""
+        shard = TarWriter(self.scratch_file())
+        try:
+            for key, members in samples:
+                shard.add(key, members)
+            return self.put_shard(shard, name) if shard.count else None
+        finally:
+            shard.discard()
+
+    def save_entry(self, name: str, entry: Entry) -> None:
+        write_atomically(self._entry_path(name), json.dumps(entry.to_json() | {"json_type": entry.json_type}).encode())
+
+    def finished_shard(self, name: str) -> Entry | None:
+        """The entry of a shard that this job, or an earlier try of it, has written."""
+        try:
+            entry = Entry.from_json(json.loads(self._entry_path(name).read_bytes()))
+        except FileNotFoundError:
+            return None
+        return entry if self.size(name) == entry.size else None
+
+    def _entry_path(self, name: str) -> Path:
+        return self.work / f"{name.replace('/', '-')}.entry"
+
+    def manifest(self, side: str = "") -> Manifest | None:
+        text = self.read(in_side(side, MANIFEST)) or b""
+        try:
+            manifest = Manifest.from_bytes(b"" if text == REPLACING else text, self.label)
+        except NotAManifest:
+            return None
+        return manifest if manifest.ours else None
+
+    def listing(self) -> Listing:
+        manifests = {side: self.manifest(side) for side in (SIDES if self.is_split else [""])}
+        return {side: list(manifest.entries) for side, manifest in manifests.items() if manifest}
+
+    def unlisted_shards(self) -> list[str]:
+        listed = {in_side(side, entry.name) for side, entries in self.listing().items() for entry in entries}
+        return [name for name in shard_names(self.destination) if name not in listed and ("/" in name) == self.is_split]
+
+    def write_manifests(self, listing: Listing, settings: Mapping[str, Any]) -> None:
+        if not self.holds_back:
+            self.send()  # What workers put there before they learned that the old set had gone.
+        if self.is_split:
+            patterns = {side: f"{side}/shard-*.tar" for side in SIDES if side in listing}
+            self.write(CARD, dataset_card(patterns, [entry for side in patterns for entry in listing[side]]))
+        for side, entries in listing.items():
+            self.write(in_side(side, CARD), dataset_card({"train": "shard-*.tar"}, entries))
+            self.write(in_side(side, MANIFEST), Manifest(entries, settings, json_type=json_type(entries)).to_bytes())
+
     def close(self) -> None:
         """Send what waits, and remove the scratch files of this job and of any that were given up."""
         self.send()
-        remove_notices(self.destination)
+        self.remove_notices()
         for side in ("", *SIDES) if self.destination.is_local else ():
             if Path(self.destination.url, side, MANIFEST).exists():
                 write_key_table(str(Path(self.destination.url, side)), Storage())
@@ -180,10 +268,68 @@ class OutputFolder:
             shutil.rmtree(folder, ignore_errors=True)
 
     def clear(self, *, keep: str = "") -> None:
-        """Remove the set that OUT holds. `keep` is a name in its hidden folder that stays."""
-        new_notice = (lambda: self._file_of(REPLACING)) if self.protects else None
-        spared = (_LOCK, self.work.name, keep)
-        remove_set(self.destination, is_split=self.is_split, spared=spared, new_notice=new_notice)
+        """Remove OUT's shards and the files that describe them, but for the name `keep` in its hidden folder.
+
+        Where a set is protected, a notice first takes each manifest's place, so that readers refuse the set.
+        """
+        out, spared = self.destination, (_LOCK, self.work.name, keep)
+        sides = SIDES if self.is_split or self._holds_split() else ()
+        notices = {in_side(side, MANIFEST): self._file_of(REPLACING) for side in ("", *sides) if self.protects}
+        doomed = []
+        for side in (*sides, ""):
+            held = out.names(side)
+            ours = [name for name in (SPLIT_MANIFEST, MANIFEST, CARD) if name in held]
+            doomed += [in_side(side, name) for name in (*ours, *filter(SHARD_NAME.fullmatch, held))]
+            hidden = out.names(in_side(side, HIDDEN)) if HIDDEN in held else []
+            doomed += [in_side(side, f"{HIDDEN}/{name}") for name in hidden if name not in spared]
+        out.move_in(notices | {name: None for name in doomed if name not in notices})
+        self._remove_empty(sides)
+
+    def remove_notices(self) -> None:
+        """Remove those that `clear` left in folders which the new set does not use."""
+        noticed = filter(self._has_notice, (*SIDES, ""))
+        unused = [side for side in noticed if not any(map(SHARD_NAME.fullmatch, self.destination.names(side)))]
+        self.destination.move_in({in_side(side, MANIFEST): None for side in unused})
+        self._remove_empty(filter(None, unused))
+
+    def _holds_split(self) -> bool:
+        """Whether it is a finished split, an unfinished one, or one whose removal was interrupted."""
+        return (
+            SPLIT_MANIFEST in self.destination.names()
+            or b'"eval_mod"' in (self.destination.read(CONVERSION) or b"")
+            or all(map(self._has_notice, ("", *SIDES)))
+        )
+
+    def _has_notice(self, side: str) -> bool:
+        return self.destination.read(in_side(side, MANIFEST)) == REPLACING
+
+    def _remove_empty(self, sides: Iterable[str]) -> None:
+        for side in sides if self.destination.is_local else ():
+            for folder in (Path(self.destination.url, side, HIDDEN), Path(self.destination.url, side)):
+                with suppress(OSError):
+                    folder.rmdir()
+
+
+def in_side(side: str, name: str) -> str:
+    """A file's name in OUT. The side of a set without a split is ""."""
+    return f"{side}/{name}" if side else name
+
+
+def index_name(shard: str) -> str:
+    side, _, name = shard.rpartition("/")
+    return in_side(side, f"{HIDDEN}/{name}{index.SUFFIX}")
+
+
+def shard_names(out: Destination) -> list[str]:
+    """The shards that lie in OUT, whether listed or not."""
+    top = out.names()
+    sides = [side for side in SIDES if side in top]
+    inner = [f"{side}/{name}" for side in sides for name in filter(SHARD_NAME.fullmatch, out.names(side))]
+    return [*filter(SHARD_NAME.fullmatch, top), *inner]
+
+
+def _real(url: str) -> str:
+    return os.path.realpath(url) if urls.is_local(url) else url.rstrip("/")
 
 
 def _sending_order(name: str) -> tuple[int, str]:
