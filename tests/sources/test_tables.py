@@ -16,7 +16,7 @@ from wdspipe.convert import convert
 from wdspipe.sources import Options
 from wdspipe.sources.parsing import json_files
 from wdspipe.sources.parsing.text_files import read_text
-from wdspipe.sources.tables.table import Table
+from wdspipe.sources.tables.table import TableFile
 
 CLEAN = 'image,caption\nsub/a.jpg,"A café, ""open"""\nb.jpg,007\nb.jpg,NA\n'
 ROWS = [
@@ -149,6 +149,7 @@ def test_classes_are_numbered_in_sorted_order(folder):
         ("t.jpg", b"\xff\xd8\xff\xe0\0\x10JFIF\0", {}, "is one image"),
         ("t.xlsx", b"PK\3\4", {}, "save it as CSV"),
         ("t.csv", CLEAN, {"format": "coco"}, "not valid JSON"),
+        ("t.csv", CLEAN, {"format": "parquet"}, "neither parquet nor MDS"),
         ("t.csv", CLEAN, {"split": "val"}, "--split does not apply"),
     ],
 )
@@ -218,7 +219,7 @@ def test_valid_csv_is_read_as_it_was_written(tmp_path_factory, cells, separator,
     writer.writeheader()
     writer.writerows(rows)
     path = put(tmp_path_factory.getbasetemp() / "round.csv", text.getvalue().encode())
-    assert [row for _, row in Table(path, Options()).rows()] == rows
+    assert [row for _, row in TableFile(path, Options()).rows()] == rows
 
 
 @pytest.mark.parametrize(

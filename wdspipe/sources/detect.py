@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from wdspipe.errors import DataError, NotFoundError, UsageError, import_named
 from wdspipe.shards.class_folders import is_image_name, is_visible, walk_files
@@ -27,14 +27,7 @@ from wdspipe.sources.annotated.visual_genome import VisualGenome
 from wdspipe.sources.annotated.voc import Voc
 from wdspipe.sources.annotated.yolo import Yolo
 from wdspipe.sources.base import SPLITS, Options, Source
-from wdspipe.sources.layout import (
-    BESIDE_IMAGES,
-    CONTAINER,
-    TEXT_KINDS,
-    USUAL_STEMS,
-    Layout,
-    open_for_split,
-)
+from wdspipe.sources.layout import TEXT_KINDS, USUAL_STEMS, Layout
 from wdspipe.sources.layouts.conversations import ConversationFile
 from wdspipe.sources.layouts.folder import ClassFolders, ImageFolder
 from wdspipe.sources.layouts.mmc4 import Mmc4
@@ -43,51 +36,26 @@ from wdspipe.sources.layouts.text import TextFiles, shard_folders
 from wdspipe.sources.parsing.text_files import suffix_of
 from wdspipe.sources.splits import SplitsApart, files_meant, splits_in_names, splits_meant
 from wdspipe.sources.tables.archives import Archives
-from wdspipe.sources.tables.columnar import Mds, Parquet, ParquetFolder, open_stored
+from wdspipe.sources.tables.columnar import Mds, Parquet, ParquetFolder, are_tables, open_stored
 from wdspipe.sources.tables.grit import Grit
 from wdspipe.sources.tables.huggingface import PREFIX, HuggingFace
 from wdspipe.sources.tables.labelled import LabelledImages
 from wdspipe.sources.tables.open_images import OpenImages
 from wdspipe.sources.tables.paligemma import PaliGemmaLines
-from wdspipe.sources.tables.table import Table
+from wdspipe.sources.tables.table import TableFile
 from wdspipe.storage import patterns, urls
 
-_ALL: list[type[Layout]] = [
-    FlickrEntities,
-    RefCoco,
-    HuggingFace,
-    Mds,
-    Parquet,
-    ParquetFolder,
-    Archives,
-    Shards,
-    Extracted,
-    Mdetr,
-    Coco,
-    Odvg,
-    Grit,
-    Mmc4,
-    ConversationFile,
-    VisualGenome,
-    RefCocos,
-    Cvat,
-    LabelStudio,
-    CreateMl,
-    Via,
-    OpenImages,
-    PaliGemmaLines,
-    LabelledImages,
-    Table,
-    LabelMe,
-    Voc,
-    Kitti,
-    Dota,
-    Yolo,
-    ImageFolder,
-    ClassFolders,
-    TextFiles,
-]
-_ALL.sort(key=lambda layout: layout.priority)
+_Layouts: TypeAlias = Sequence[type[Layout]]
+
+# Layouts are tried in this order, the particular before the general.
+_CONTAINERS: _Layouts = (FlickrEntities, RefCoco, HuggingFace, Mds, Parquet, Archives, Shards, Extracted)
+_PUBLISHED_SETS: _Layouts = (Mdetr, Coco, Odvg, Grit, Mmc4, ConversationFile, VisualGenome, RefCocos)
+_EXPORTS: _Layouts = (Cvat, LabelStudio, CreateMl, Via)
+_TABLES: _Layouts = (OpenImages, PaliGemmaLines, LabelledImages, TableFile)
+_ONE_FILE = (*_PUBLISHED_SETS, *_EXPORTS, *_TABLES)
+_BESIDE_IMAGES: _Layouts = (LabelMe, Voc, Kitti, Dota, Yolo)
+_LOOSE_FILES: _Layouts = (ParquetFolder, ImageFolder, ClassFolders, TextFiles)
+_ALL = (*_CONTAINERS, *_ONE_FILE, *_BESIDE_IMAGES, *_LOOSE_FILES)
 
 LAYOUTS = {layout.name: layout for layout in reversed(_ALL)}
 """By `--format`. Of two classes with one name, it means the one that is tried first."""
@@ -111,14 +79,17 @@ def open_source(source: Any, options: Options) -> Source:
     if isinstance(source, os.PathLike):
         location = os.path.abspath(location)  # A Path is never a command.
     if options.format and ":" in options.format:
-        return _users_class(options.format)(location, options)
+        own = import_named(options.format)
+        if not (isinstance(own, type) and issubclass(own, Source)):
+            raise UsageError(f"{options.format} is not a subclass of wdspipe.sources.Source")
+        return own(location, options)
 
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if options.format:
         opened = _named(options.format, location, path, options)
     else:
         opened = _detected(path, options) if os.path.exists(path) else _elsewhere(location, options)
-    if not options.format or opened.priority > CONTAINER:  # A container that was asked for is taken as it is.
+    if not options.format or type(opened) not in _CONTAINERS:  # A container that was asked for is taken as it is.
         opened = _looked_into(opened)
     if os.path.isdir(path):
         opened.account.folder = path
@@ -134,22 +105,20 @@ def _named(name: str, location: str, path: Path, options: Options) -> Layout:
     layout = LAYOUTS.get(name.lower())
     if layout is None:
         raise UsageError(f"there is no format {name!r}: choose from {', '.join(sorted(LAYOUTS))}, or give MODULE:CLASS")
+    opened = layout(location, options)
     if not os.path.exists(path):
         if not layout.remote:
             raise NotFoundError(f"{urls.redact(location)} does not exist")
-    elif layout.priority > CONTAINER and layout.suffixes:
-        containers = (other for other in _ALL if other.priority == CONTAINER and other.detect(path, options))
-        if container := next((other for other in containers if layout.remote or issubclass(other, layout)), None):
-            return (layout if layout.remote else container)(location, options)  # Parquet is a table too.
-        if layout is ConversationFile and Parquet.detect(path, options):
-            return Parquet(location, options)
-        if path.is_dir() and not (layout is CreateMl and layout.detect(path, options)):
+    elif layout in (TableFile, ConversationFile) and (stored := _fitting((HuggingFace, Mds, Parquet), path, options)):
+        return stored  # These are tables too, and may hold turns.
+    elif layout in _ONE_FILE:
+        if path.is_dir() and not (_fitting(_CONTAINERS, path, options) if layout.remote else opened.fits()):
             if not (found := _annotation_files(path, options, [layout])):
                 raise UsageError(f"{location} holds no {layout.name} file that could be recognised: name the file")
             return _chosen_file(path, found, options)
     elif "split" not in layout.reads and (inner := _split_folder(path, options)):
         return layout(inner, replace(options, split=None))
-    return layout(location, options)
+    return opened
 
 
 def _detected(path: Path, options: Options) -> Layout:
@@ -157,18 +126,24 @@ def _detected(path: Path, options: Options) -> Layout:
     if not (path.is_dir() or path.is_file()):
         raise UsageError(f"{path} is not a regular file, and a source is read more than once: save it first")
     # One of the many files of a layout is no table, although it may look like one.
-    owners = [layout for layout in _ALL if path.is_file() and layout.claims(path, options)]
-    searched = not path.is_dir()
-    for layout in (*(owner for owner in owners if owner.detect(path, options)), *_ALL):
-        if layout.priority > CONTAINER and not searched:
-            searched = True
-            if found := _annotation_files(path, options, _ALL):
-                return _chosen_file(path, found, options)
-        if layout.priority > BESIDE_IMAGES and (inner := _split_folder(path, options)):
-            return _detected(inner, replace(options, split=None))
-        if layout.detect(path, options):
-            return layout(path, options)
-    return _unrecognised(path, options)
+    owners = _owners(path, options, _BESIDE_IMAGES) if path.is_file() else []
+    if opened := _fitting((*owners, *_CONTAINERS), path, options):
+        return opened
+    if path.is_dir() and (found := _annotation_files(path, options, _ALL)):
+        return _chosen_file(path, found, options)
+    if opened := _fitting((*_ONE_FILE, *_BESIDE_IMAGES), path, options):
+        return opened
+    if inner := _split_folder(path, options):
+        return _detected(inner, replace(options, split=None))
+    return _fitting(_LOOSE_FILES, path, options) or _unrecognised(path, options)
+
+
+def _fitting(layouts: _Layouts, path: Path, options: Options) -> Layout | None:
+    return next((opened for layout in layouts if (opened := layout(path, options)).fits()), None)
+
+
+def _owners(path: Path, options: Options, layouts: _Layouts) -> list[type[Layout]]:
+    return [layout for layout in layouts if layout(path, options).claims()]
 
 
 def _split_folder(path: Path, options: Options) -> Path | None:
@@ -182,21 +157,20 @@ def _split_folder(path: Path, options: Options) -> Path | None:
         return path / meant[0]
     # The splits may lie further down, in the one folder that holds images.
     holders = (path / name for name in folders if not (path / name).is_symlink())
-    pictured = list(islice((inner for inner in holders if ImageFolder.detect(inner, options)), 2))
+    pictured = list(islice((inner for inner in holders if ImageFolder(inner, options).fits()), 2))
     return _split_folder(pictured[0], options) if len(pictured) == 1 else None
 
 
 def _layout_of(path: Path, options: Options) -> str | None:
     """The name of the layout that a file belongs to, or is the annotation file of."""
-    owner = next((layout for layout in _ALL if layout.claims(path, options)), None)
-    layout = owner or _annotated_in(path, options, _ALL)
+    layout = next(iter(_owners(path, options, _BESIDE_IMAGES)), None) or _annotated_in(path, options, _ALL)
     return layout.name if layout else None
 
 
-def _annotated_in(path: Path, options: Options, layouts: list[type[Layout]]) -> type[Layout] | None:
+def _annotated_in(path: Path, options: Options, layouts: _Layouts) -> type[Layout] | None:
     for layout in layouts:
         with suppress(DataError, PermissionError):
-            if layout.annotates(path, options):
+            if layout(path, options).annotates():
                 return layout
     return None
 
@@ -217,15 +191,18 @@ def _elsewhere(location: str, options: Options) -> Layout:
 
 def _looked_into(source: Layout) -> Layout:
     """The source, or the layout that lies inside it. A command can be run only once, so it is not looked into."""
-    inner = (layout.over(source) for layout in _ALL if not urls.is_pipe(source.location))
-    return next(filter(None, inner), source)
+    if urls.is_pipe(source.location):
+        return source
+    if isinstance(source, Shards) and are_tables(source.shards):  # As a list or a selection may prove to be.
+        return open_stored(source.location, source.options)
+    return Archives.over(source) or Grit.over(source) or source
 
 
-def _annotation_files(folder: Path, options: Options, layouts: list[type[Layout]]) -> dict[Path, type[Layout]]:
+def _annotation_files(folder: Path, options: Options, layouts: _Layouts) -> dict[Path, type[Layout]]:
     """The files in a folder, or in the folders inside it, that could stand for it, and their layouts."""
     found = {}
     for path in islice(_candidates(folder), _MOST_CANDIDATES):
-        is_one_of_many = not _is_usual(path) and any(layout.claims(path, options) for layout in layouts)
+        is_one_of_many = not _is_usual(path) and _owners(path, options, layouts)
         if not is_one_of_many and (layout := _annotated_in(path, options, layouts)):
             found[path] = layout
     return found
@@ -241,7 +218,7 @@ def _chosen_file(folder: Path, found: dict[Path, type[Layout]], options: Options
             raise SplitsApart(folder, splits)
         held = ", ".join(names[path] for path in chosen[:8])
         raise UsageError(f"name the annotation file to convert, since {folder} holds {held}")
-    return open_for_split(found[chosen[0]], chosen[0], names[chosen[0]], options)
+    return found[chosen[0]](chosen[0], options).for_split(names[chosen[0]])
 
 
 def _is_usual(path: Path) -> bool:
@@ -282,12 +259,5 @@ def _unrecognised(path: Path, options: Options) -> Layout:
     if suffix_of(path) in (".zip", ".7z", ".rar"):
         raise UsageError(f"{path} is an archive: unpack it first")
     if suffix_of(path) in TEXT_KINDS:
-        return Table(path, options)  # It will say what the file lacks.
+        return TableFile(path, options)  # It will say what the file lacks.
     raise UsageError(f"cannot tell the layout of {path}: name it with --format ({', '.join(sorted(LAYOUTS))})")
-
-
-def _users_class(name: str) -> type[Source]:
-    found = import_named(name)
-    if not (isinstance(found, type) and issubclass(found, Source)):
-        raise UsageError(f"{name} is not a subclass of wdspipe.sources.Source")
-    return found

@@ -76,6 +76,14 @@ def read_file(path: str, most_bytes: int | None = None) -> bytes:
         os.close(descriptor)
 
 
+def file_size(path: str) -> int:
+    """-1 for a file that is missing."""
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return -1
+
+
 class ImageResolver:
     """Forgives backslashes, letter case, Unicode forms, a missing suffix and a Windows drive."""
 

@@ -6,24 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.tables.roles import unloaded_subject
 from wdspipe.sources.account import Account
-from wdspipe.sources.base import Options, Record, Rejected, Source
+from wdspipe.sources.base import Record, Rejected, Source
 from wdspipe.sources.image_paths import ImageResolver, read_file
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row, json_rows, leading_rows
-from wdspipe.sources.parsing.text_files import ENCODING_HINT, NOT_UTF8, open_text, suffix_of
-from wdspipe.sources.splits import files_meant, rows_in_splits, split_column, splits_meant, splits_of
-
-L = TypeVar("L", bound="Layout")
-
-CONTAINER, ANNOTATIONS, TABLE, BESIDE_IMAGES, LOOSE_FILES, FALLBACK = range(10, 70, 10)
-"""Priorities. The particular is tried before the general."""
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row, json_rows, leading_rows, sound_rows
+from wdspipe.sources.parsing.text_files import ENCODING_HINT, NOT_UTF8, read_head, suffix_of
+from wdspipe.sources.splits import files_meant, rows_in_splits, short_name, split_column, splits_meant
 
 TEXT_KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".token")
 USUAL_STEMS = ("metadata", "captions")
@@ -43,41 +37,31 @@ _QUADRILATERAL = re.compile(r"\s*(-?\d+, ?){8}")
 
 
 class Layout(Source):
-    """A built-in source, which declares how it is told from its files.
+    """A built-in source, which is opened on a path and then asked whether it `fits`. Opening reads nothing.
 
     Attributes:
-        priority: layouts are tried from the lowest up.
         reads: the options that it obeys, of those that not every layout does. Any other is refused.
         suffixes: the kinds of its annotation file. A folder that holds one such file stands for it.
         read_fields: the fields of its rows that go into samples. The summary lists all others.
         remote: whether SOURCE may be other than a local path.
     """
 
-    priority: ClassVar[int] = ANNOTATIONS
     reads: ClassVar[frozenset[str]] = frozenset()
     suffixes: ClassVar[tuple[str, ...]] = ()
     remote: ClassVar[bool] = False
     read_fields: ClassVar[str] = ""
 
-    @classmethod
     @abstractmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(self) -> bool:
         """Whether this file or folder is in the layout."""
 
-    @classmethod
-    def annotates(cls, path: Path, options: Options) -> bool:
+    def annotates(self) -> bool:
         """Whether this file, found in a folder, can stand for the folder."""
-        return suffix_of(path) in cls.suffixes and cls.detect(path, options)
+        return suffix_of(self.path) in self.suffixes and self.fits()
 
-    @classmethod
-    def claims(cls, path: Path, options: Options) -> bool:
+    def claims(self) -> bool:
         """Whether this file is one of the many of a source in this layout, and so no source of its own."""
         return False
-
-    @classmethod
-    def over(cls, container: "Layout") -> "Layout | None":
-        """A detected container in this layout, if that is what it holds."""
-        return None
 
     def check_guess(self, layout_of: Callable[[Path], str | None]) -> None:
         """Refuse if anything in the source speaks against a layout that was detected and not asked for.
@@ -92,6 +76,19 @@ class Layout(Source):
     def stored_urls(self) -> list[str]:
         """The shards that it reads, which OUT must not replace."""
         return []
+
+    def head(self, path: Path, characters: int = 4096) -> str:
+        """The start of a file, to tell it by. Empty for what is no regular file or cannot be read."""
+        with suppress(OSError, DataError):
+            return read_head(path, self.options.encoding, characters) if path.is_file() else ""
+        return ""
+
+    def for_split(self, name: str) -> "Layout":
+        """A file whose `name` has a word for `--split` is taken whole, unless its rows have splits of their own."""
+        if not files_meant(self.options.split, {self.path: name}):
+            return self
+        whole = type(self)(self.path, replace(self.options, split=None))
+        return self if isinstance(whole, RowLayout) and splits_meant(self.options.split, whole.split_names()) else whole
 
     @cached_property
     def account(self) -> Account:
@@ -116,42 +113,43 @@ class RowLayout(Layout):
     suffixes: ClassVar[tuple[str, ...]] = TEXT_KINDS
     reads = frozenset({"split"})
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return cls.fits(first_row(path, options.encoding), options)
-
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
-        """Whether a JSON file whose first rows have these fields is in the layout."""
-        return False
+    @abstractmethod
+    def parse(self, row: TableRow) -> Iterable[Record | Rejected]: ...
 
     def rows(self) -> TableRows:
         return json_rows(self.path, self.options.encoding)
 
-    def split_names(self) -> list[str]:
-        return splits_of(self.rows(), split_column(leading_rows(self.rows())))
-
-    @abstractmethod
-    def parse(self, row: TableRow) -> Iterable[Record | Rejected]: ...
-
     def records(self) -> Iterator[Record | Rejected]:
-        leading = list(islice(rows := self.rows(), 100))
-        column = split_column(leading_rows(iter(leading)))
-        chosen = rows_in_splits(chain(leading, rows), column, self.options.split, self.path.name, self.account)
-        return parsed_rows(chosen, self._seen_and_parsed)
+        return parsed_rows(self.rows_in(self.options.split), self._seen_and_parsed)
+
+    def split_names(self) -> list[str]:
+        column = self.split_column
+        return sorted({short_name(row.get(column)) for row in sound_rows(self.rows())}) if column else []
+
+    def rows_in(self, splits: str | None) -> TableRows:
+        return rows_in_splits(self.rows(), self.split_column, splits, self.path.name, self.account)
+
+    @cached_property
+    def first_row(self) -> TableRow:
+        return first_row(self.path, self.options.encoding)
+
+    @cached_property
+    def leading(self) -> list[TableRow]:
+        """The first rows, by which the rest are judged."""
+        return leading_rows(self.rows())
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the columns."""
+        return list(dict.fromkeys(name for row in self.leading for name in row))
+
+    @cached_property
+    def split_column(self) -> str | None:
+        return split_column(self.leading, self.names)
 
     def _seen_and_parsed(self, row: TableRow) -> Iterable[Record | Rejected]:
         self.account.see(row)
         return self.parse(row)
-
-
-def open_for_split(opener: Callable[[Path, Options], L], path: Path, name: str, options: Options) -> L:
-    """A file whose `name` has a word for `--split` is taken whole, unless its rows have splits of their own."""
-    if files_meant(options.split, {path: name}):
-        whole = opener(path, replace(options, split=None))
-        if not (isinstance(whole, RowLayout) and splits_meant(options.split, whole.split_names())):
-            return whole
-    return opener(path, options)
 
 
 def parsed_rows(
@@ -194,15 +192,6 @@ def refuse_lost_subject(fields: Mapping[str, Any], remedy: str) -> None:
         kind, name = subject
         reason = "missing image" if kind == "image" else kind
         raise BadSample(reason, f"its {name} would not be stored; if the text stands alone, pass {remedy}")
-
-
-def head_of(path: Path, options: Options, characters: int = 4096) -> str:
-    """The start of a file, to tell it by. Empty for what is no regular file or cannot be read."""
-    with suppress(OSError, DataError):
-        if path.is_file():
-            with open_text(path, options.encoding) as file:
-                return file.read(characters)
-    return ""
 
 
 def is_numbers(text: str) -> bool:

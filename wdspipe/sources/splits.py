@@ -80,17 +80,11 @@ def chosen_splits(asked: str | None, names: Collection[str]) -> list[str]:
     return splits_meant(asked, names)
 
 
-def split_column(leading: list[TableRow], names: Collection[str] = ()) -> str | None:
+def split_column(leading: list[TableRow], names: Collection[str]) -> str | None:
     """The column called `split`, or else one such as `subset` whose values are names of splits."""
-    names = names or [name for row in leading for name in row]
     others = match(names, _OTHER_COLUMNS) if leading else []
     fitting = (name for name in others if all(SPLIT_NAME.fullmatch(short_name(row.get(name))) for row in leading))
     return next(iter(match(names, [SPLIT]) or fitting), None)
-
-
-def splits_of(rows: TableRows, column: str | None) -> list[str]:
-    """The values of a table's column of splits, if it has one."""
-    return sorted({short_name(row[1].get(column)) for row in rows if not isinstance(row, Rejected)}) if column else []
 
 
 def rows_in_splits(rows: TableRows, column: str | None, asked: str | None, origin: str, account: Account) -> TableRows:

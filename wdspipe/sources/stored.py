@@ -13,7 +13,8 @@ from wdspipe.shards.selections.file import is_selection
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard
 from wdspipe.shards.tar.grouping import SCATTERED
 from wdspipe.sources.base import Rejected, content_digest, digest_of
-from wdspipe.sources.layout import CONTAINER, Layout
+from wdspipe.sources.image_paths import file_size
+from wdspipe.sources.layout import Layout
 from wdspipe.storage import urls
 
 Entries: TypeAlias = Iterator[tuple[str, RawSample] | Rejected]
@@ -26,7 +27,6 @@ _LISTS = ("manifest.json", "index.json", "sizes.json", "_SUCCESS")
 class Stored(Layout):
     """A set of shards, local or remote."""
 
-    priority = CONTAINER
     remote = True
 
     @cached_property
@@ -47,7 +47,8 @@ class Stored(Layout):
     def fingerprint(self) -> str:
         """Names and sizes. Content is compared as it is read."""
         selection = [content_digest(self.path)] if is_selection(str(self.path), self.options.storage) else []
-        return digest_of([*(f"{shard.name} {_local_size(shard.url)}" for shard in self.shards), *selection])
+        sizes = (f"{shard.name} {file_size(shard.url) if os.path.isfile(shard.url) else ''}" for shard in self.shards)
+        return digest_of([*sizes, *selection])
 
 
 def stored_samples(shard: Shard, members: Members = None) -> Entries:
@@ -61,7 +62,3 @@ def stored_samples(shard: Shard, members: Members = None) -> Entries:
                 yield Rejected(f"{shard.name}, sample {position + lost + 1}", entry.reason, detail)
         elif entry.reason != SCATTERED:
             logger.warning("%s", entry)
-
-
-def _local_size(url: str) -> int | str:
-    return os.path.getsize(url) if urls.is_local(url) and os.path.isfile(url) else ""

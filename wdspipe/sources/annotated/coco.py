@@ -12,7 +12,7 @@ from typing import Any
 from wdspipe.errors import BadSample, DataError
 from wdspipe.shards.tables.roles import match
 from wdspipe.sources.annotated.objects import CROWDS, NO_BOX
-from wdspipe.sources.base import Options, Record, Rejected, folders_named
+from wdspipe.sources.base import Record, Rejected, folders_named
 from wdspipe.sources.box_fields import check_box, may_be_refused
 from wdspipe.sources.layout import TEXT_KINDS, Layout, id_of, parsed, required_caption, stated_size, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow, is_one_object, json_sections
@@ -98,13 +98,6 @@ def place(path: Path, section: str, number: int) -> str:
     return f"{path.name}, item {number} of {section}"
 
 
-def first_item(path: Path, options: Options, section: str) -> TableRow:
-    if not is_one_object(path, options.encoding):
-        return {}
-    rows = (row for name, _, row in json_sections(path, options.encoding) if name == section)
-    return next((row for row in rows if isinstance(row, dict)), {})
-
-
 def coco_folders(annotations: Path) -> list[Path]:
     """The usual places for the images of `annotations/instances_val2017.json`, of which `val2017` is first."""
     here = annotations.parent
@@ -120,12 +113,16 @@ class Coco(Layout):
     reads = frozenset({"box_format"})
     suffixes = TEXT_KINDS
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        image = first_item(path, options, "images")
+    def fits(self) -> bool:
+        image = self._first_of("images")
         is_table = match(image, ("sentences", "captions", "annotations", "objects", "bbox", "bboxes", "boxes"))
         has_names = "id" in image and ("file_name" in image or "coco_url" in image)
-        return has_names and (not is_table or bool(first_item(path, options, "annotations")))
+        return has_names and (not is_table or bool(self._first_of("annotations")))
+
+    def _first_of(self, section: str) -> TableRow:
+        path, encoding = self.path, self.options.encoding
+        items = json_sections(path, encoding) if is_one_object(path, encoding) else ()
+        return next((row for name, _, row in items if name == section and isinstance(row, dict)), {})
 
     @cached_property
     def coco(self) -> CocoFile:
@@ -252,11 +249,9 @@ class Mdetr(Coco):
     """It has an `images` row for each caption, and character spans in `tokens_positive`."""
 
     name = "mdetr"
-    priority = Coco.priority - 1
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return first_item(path, options, "images").keys() >= {"id", "file_name", "caption"}
+    def fits(self) -> bool:
+        return self._first_of("images").keys() >= {"id", "file_name", "caption"}
 
     def has_captions(self) -> bool:
         return False

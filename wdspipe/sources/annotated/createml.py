@@ -9,7 +9,7 @@ from wdspipe.errors import DataError, StorageError
 from wdspipe.shards.class_folders import is_visible
 from wdspipe.shards.tables.roles import items_in, match
 from wdspipe.sources.annotated.objects import Objects
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Record
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, is_json, json_rows, leading_rows
@@ -23,10 +23,10 @@ class CreateMl(RowLayout):
     reads = RowLayout.reads | {"box_format"}
     read_fields = "annotations annotation imagefilename imageFilename"
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(self) -> bool:
         with suppress(DataError, StorageError):
-            return cls(path, options)._has_coordinates()
+            shapes = (shape for row in leading_rows(self.rows(), 20) if match(row, _IMAGES) for shape in _shapes(row))
+            return any(isinstance(shape, dict) and isinstance(shape.get("coordinates"), dict) for shape in shapes)
         return False
 
     def files(self) -> list[Path]:
@@ -37,11 +37,6 @@ class CreateMl(RowLayout):
 
     def rows(self) -> TableRows:
         return (row for path in self.files() for row in json_rows(path, self.options.encoding))
-
-    def _has_coordinates(self) -> bool:
-        rows = leading_rows(self.rows(), 20)
-        shapes = (shape for row in rows if match(row, _IMAGES) for shape in _shapes(row) if isinstance(shape, dict))
-        return any(isinstance(shape.get("coordinates"), dict) for shape in shapes)
 
     def parse(self, row: TableRow) -> Iterator[Record]:
         objects = Objects()

@@ -8,89 +8,72 @@ from typing import Any
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.shards.class_folders import SPLIT_NAME
+from wdspipe.sources.annotated.paired_files import ImageAndFile
+from wdspipe.sources.annotated.per_image import PerImage
 from wdspipe.sources.annotated.voc import corners_of, size_in_xml
-from wdspipe.sources.base import Options, Record, Rejected, folders_named
-from wdspipe.sources.layout import CONTAINER, Layout, parsed
-from wdspipe.sources.parsing.text_files import read_annotation_text, read_text, suffix_of
+from wdspipe.sources.base import Record, Rejected, folders_named
+from wdspipe.sources.parsing.text_files import read_annotation_text, suffix_of
 from wdspipe.sources.parsing.xml_files import read_xml
-from wdspipe.sources.splits import UNASSIGNED, splits_meant
 
 _PHRASE = re.compile(r"\[/EN#(\d+)((?:/[^\s\]]*)*)\s+([^\[\]]*?)\s*\]")
 
 
-class FlickrEntities(Layout):
+class FlickrEntities(PerImage):
+    """A photo's sentences stand for it. Its image is sought by name, and so may lie in an archive."""
+
     name = "flickr30k-entities"
     read_fields = "sentence phrases"
-    priority = CONTAINER
-    reads = frozenset({"box_format", "split"})
+    suffix = ".txt"
 
-    def __init__(self, location: str | Path, options: Options) -> None:
-        super().__init__(location, options)
-        root = _root(self.path)
-        if not self.path.is_dir():
-            if root != self.path:
-                raise UsageError(f"{self.path} is one photo's part of Flickr30k Entities: name {root}")
-            raise UsageError(f"{location} is a file, and the format {self.name} is a folder")
-        self.path = root
+    def fits(self) -> bool:
+        is_part = self.path.is_dir() or suffix_of(self.path) in (".txt", ".xml")
+        return is_part and bool(folders_named(self.root, "Sentences") and folders_named(self.root, "Annotations"))
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        root = _root(path)
-        is_part = path.is_dir() or suffix_of(path) in (".txt", ".xml")
-        return is_part and bool(folders_named(root, "Sentences") and folders_named(root, "Annotations"))
+    def is_annotation(self, path: Path) -> bool:
+        return False  # One photo's file is no source.
 
-    def files(self) -> list[Path]:
-        annotations = [path for photo, path in self._annotations.items() if photo in self._sentences]
-        return [*self._sentences.values(), *annotations]
+    def files(self) -> Iterator[Path]:
+        yield from super().files()
+        photos = (Path(pair.name).stem for pair in self.chosen)
+        yield from (self.root / self._box_files[photo] for photo in photos if photo in self._box_files)
 
     def count(self) -> int:
-        return 5 * len(self._sentences)
+        return 5 * super().count()
 
     def image_folders(self) -> list[Path]:
-        return [self.path, *folders_named(self.path.parent, "flickr30k-images", "flickr30k_images")]
+        return [self.root, *folders_named(self.root.parent, "flickr30k-images", "flickr30k_images")]
 
-    def split_names(self) -> list[str]:
-        return list(dict.fromkeys(self._listed.get(photo, UNASSIGNED) for photo in self._sentences))
-
-    def records(self) -> Iterator[Record | Rejected]:
-        for photo, path in self._sentences.items():
-            yield from parsed(f"{path.parent.name}/{path.name}", self._photo, photo, path)
-
-    @cached_property
-    def _sentences(self) -> dict[str, Path]:
-        sentences = self._listing("Sentences", ".txt")
-        if self.options.split is None:
-            return sentences
-        if self.options.split == UNASSIGNED:
-            return {photo: path for photo, path in sentences.items() if photo not in self._listed}
-        lists = {path.stem: path for path in self.path.glob("*.txt")}
-        if not (splits := splits_meant(self.options.split, lists)):
-            raise UsageError(f"{self.path / self.options.split}.txt does not exist: --split names a file of photo ids")
-        wanted = set()
-        for listed in (lists[split] for split in splits):
-            wanted |= (ids := set(read_text(listed).split()))
-            self.account.use([listed])
-            self.account.left_out[f"ids of {listed.name} that have no sentences"] = len(ids - sentences.keys())
-        return {photo: path for photo, path in sentences.items() if photo in wanted}
+    def split_lists(self) -> list[str]:
+        """Files of photo ids, such as `train.txt`, or of any name that `--split` gives."""
+        asked = (self.options.split or "").split(",")
+        lists = sorted(self.root.glob("*.txt"))
+        return [path.name for path in lists if SPLIT_NAME.fullmatch(path.stem) or path.stem in asked]
 
     @cached_property
-    def _listed(self) -> dict[str, str]:
-        """The split of each photo that a list such as `train.txt` names."""
-        lists = [path for path in sorted(self.path.glob("*.txt")) if SPLIT_NAME.fullmatch(path.stem)]
-        return {photo: path.stem for path in lists for photo in read_text(path).split()}
+    def root(self) -> Path:
+        """The data set's folder, from one of its two folders of annotations or a file in them."""
+        folder = self.path if self.path.is_dir() else self.path.parent
+        is_inner = folder.name.lower() in ("sentences", "annotations") and not folders_named(folder, "Sentences")
+        return folder.parent if is_inner else self.path
 
     @cached_property
-    def _annotations(self) -> dict[str, Path]:
-        return self._listing("Annotations", ".xml")
+    def pairs(self) -> list[ImageAndFile]:
+        if self.path.is_file() and self.root != self.path:
+            raise UsageError(f"{self.path} is one photo's part of Flickr30k Entities: name {self.root}")
+        return [ImageAndFile(name, []) for name in self._by_photo("Sentences", ".txt").values()]
 
-    def _listing(self, name: str, suffix: str) -> dict[str, Path]:
-        folders = folders_named(self.path, name)
-        if not folders:
-            raise UsageError(f"{self.path} has no folder {name}")
-        paths = sorted(folders[0].iterdir())
-        return {path.stem: path for path in paths if path.suffix.lower() == suffix and path.name[0] != "."}
+    @cached_property
+    def _box_files(self) -> dict[str, str]:
+        return self._by_photo("Annotations", ".xml")
 
-    def _photo(self, photo: str, path: Path) -> Iterator[Record | Rejected]:
+    def _by_photo(self, name: str, suffix: str) -> dict[str, str]:
+        if not (folders := folders_named(self.root, name)):
+            raise UsageError(f"{self.root} has no folder {name}")
+        paths = (path for path in sorted(folders[0].iterdir()) if path.suffix.lower() == suffix and path.name[0] != ".")
+        return {path.stem: f"{folders[0].name}/{path.name}" for path in paths}
+
+    def parse(self, pair: ImageAndFile) -> Iterator[Record | Rejected]:
+        photo = (path := self.root / pair.name).stem
         lines = enumerate(read_annotation_text(path, self.options.encoding).split("\n"), 1)
         sentences = [(f"line {number}", line.strip()) for number, line in lines if line.strip()]
         if not sentences:
@@ -123,22 +106,15 @@ class FlickrEntities(Layout):
 
     def _boxes(self, photo: str) -> tuple[tuple[float, float] | None, dict[str, list[Any]]]:
         """The stated size, and each chain's boxes. Chain 0 is for phrases that name nothing visible."""
-        if photo not in self._annotations:
+        if photo not in self._box_files:
             raise BadSample("missing annotation", f"there is no Annotations/{photo}.xml")
-        root = read_xml(self._annotations[photo], self.options.encoding)
+        root = read_xml(self.root / self._box_files[photo], self.options.encoding)
         chains: dict[str, list[Any]] = {}
         for thing in root.iterfind("object"):
             for box in thing.iterfind("bndbox"):
                 for chain in {(name.text or "").strip() for name in thing.iterfind("name")} - {"0"}:
                     chains.setdefault(chain, []).append(corners_of(box))
         return size_in_xml(root), chains
-
-
-def _root(path: Path) -> Path:
-    """The data set's folder, from one of its two folders of annotations or a file in them."""
-    folder = path if path.is_dir() else path.parent
-    is_inner = folder.name.lower() in ("sentences", "annotations") and not folders_named(folder, "Sentences")
-    return folder.parent if is_inner else path
 
 
 def _unmark(line: str) -> tuple[str, list[dict[str, Any]]]:

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from wdspipe.errors import BadSample
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.tables.roles import items_in
-from wdspipe.sources.annotated.objects import Objects, ellipse_corners, number, turned_box
-from wdspipe.sources.base import Options, Record, Rejected
+from wdspipe.sources.annotated.objects import Objects, number
+from wdspipe.sources.base import Record
 from wdspipe.sources.box_fields import check_box
-from wdspipe.sources.layout import RowLayout, parsed, required_caption, stated_size, without
-from wdspipe.sources.parsing.json_files import TableRow
+from wdspipe.sources.layout import ROW_FAULTS, RowLayout, required_caption, stated_size, without
+from wdspipe.sources.parsing.json_files import TableRow, sound_rows
 from wdspipe.storage.urls import without_signatures
 
 _LISTS = ("annotations", "completions", "predictions")
@@ -25,45 +25,36 @@ _OF_A_RESULT = "id type value to_name from_name original_width original_height i
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
-class _Survey(NamedTuple):
-    """The URLs that lead to each image file, and whether any task has a region."""
-
-    urls: dict[str, set[str]]
-    has_regions: bool
-
-
 class LabelStudio(RowLayout):
     name = "label-studio"
     read_fields = "data result annotations completions"
     reads = RowLayout.reads | {"image_column"}
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
+    def fits(self) -> bool:
+        row = self.first_row
         if isinstance(row.get("data"), dict):
             return any(isinstance(row.get(name), list) for name in _LISTS) and "image" not in row
         is_upload = "annotation_id" in row and any(str(value).startswith("/data/") for value in row.values())
-        return not options.box_column and bool(_minimal_regions(row) or (is_upload and "caption" in row))
+        return not self.options.box_column and bool(_minimal_regions(row) or (is_upload and "caption" in row))
 
     def parse(self, row: TableRow) -> Iterator[Record]:
         """A project without regions is one of captions: each text that was typed is one."""
         url, results, others = self._url(row), *_results(row)
         name = self._locate(url)
-        if len(self._survey.urls[name]) > 1:
+        if len(self._urls[name]) > 1:
             raise BadSample("ambiguous image", f"{name} is the end of several URLs")
         targets = {one["to_name"] for one in results if one.get("to_name") and _is_region(one.get("value") or {})}
         if len(targets) > 1 or any(_data(row).get(target, url) != url for target in targets):
-            raise BadSample(
-                "ambiguous image", f"its regions lie on {' and '.join(sorted(targets))} (see --image-column)"
-            )
+            where = " and ".join(sorted(targets))
+            raise BadSample("ambiguous image", f"its regions lie on {where} (see --image-column)")
         self.account.see(f"data.{name}" for name, value in _data(row).items() if value != url and "data" in row)
-        self.account.see(
-            f"annotations.{name}" for one in row.get("annotations") or () for name in without(one, "result")
-        )
+        for annotation in row.get("annotations") or ():
+            self.account.see(f"annotations.{name}" for name in without(annotation, "result"))
         self.account.see(f"result.{name}" for result in results for name in without(result, *_OF_A_RESULT))
         info = {"id": row.get("id"), "data": _data(row), "result": [_without_mask(result) for result in results]}
         info = without_signatures(info)  # An export from cloud storage signs its URLs.
         notes = {"further annotations of a task left out, for its ground truth or its latest": others}
-        if not self._survey.has_regions:
+        if not self._has_regions:
             texts = [text for result in results for text in items_in(result["value"].get("text") or None)]
             if not texts:
                 raise BadSample("no caption", "it has neither regions nor text")
@@ -79,9 +70,8 @@ class LabelStudio(RowLayout):
         objects.notes.update(notes)
         for region in regions.values():
             if _is_region(region):
-                check_box(
-                    {name: region[name] for name in region if not name.endswith("labels")}, _OF_A_REGION, self.options
-                )
+                geometry = {name: region[name] for name in region if not name.endswith("labels")}
+                check_box(geometry, _OF_A_REGION, self.options)
             _add(region, size, objects)
         # `image_rotation` turns only the editor's view: regions are saved for the image as it is.
         yield objects.record(name, "xyxy" if size else "xyxy-fraction", size, info)
@@ -108,20 +98,22 @@ class LabelStudio(RowLayout):
         raise BadSample("missing image", f"{url:.200}: nothing is downloaded, so name the images' folder with --images")
 
     @cached_property
-    def _survey(self) -> _Survey:
-        urls: dict[str, set[str]] = defaultdict(set)
-        has_regions = False
+    def _urls(self) -> dict[str, set[str]]:
+        """Those that lead to each image file."""
+        urls = defaultdict(set)
+        for row in sound_rows(self.rows()):
+            with suppress(*ROW_FAULTS):  # A faulty task is rejected in its turn.
+                _results(row)
+                urls[self._locate(self._url(row))].add(_path(self._url(row)))
+        return urls
 
-        def look(row: TableRow) -> list[Record]:
-            nonlocal has_regions
-            has_regions |= any(map(_is_region, (result.get("value") or {} for result in _results(row)[0])))
-            urls[self._locate(self._url(row))].add(_path(self._url(row)))
-            return []
-
-        for row in self.rows():
-            if not isinstance(row, Rejected):
-                parsed(row[0], look, row[1])  # A faulty task is rejected in its turn.
-        return _Survey(urls, has_regions)
+    @cached_property
+    def _has_regions(self) -> bool:
+        for row in sound_rows(self.rows()):
+            with suppress(*ROW_FAULTS):
+                if any(_is_region(result.get("value") or {}) for result in _results(row)[0]):
+                    return True
+        return False
 
 
 def _data(row: TableRow) -> TableRow:
@@ -201,11 +193,7 @@ def _add(region: TableRow, size: tuple[float, float] | None, objects: Objects) -
             continue
         x, y = point(region["x"], region["y"])
         if not is_box:  # An ellipse is placed by its centre, although the manual says by its corner.
-            radii = point(region["radiusX"], region["radiusY"])
-            objects.enclose(label, ellipse_corners((x, y), radii, degrees), "ellipses")
-            continue
-        width, height = point(region["width"], region["height"])
-        if degrees:
-            objects.enclose(label, turned_box([x, y, x + width, y + height], (x, y), degrees), "turned boxes")
+            objects.add_ellipse(label, x, y, point(region["radiusX"], region["radiusY"]), degrees)
         else:
-            objects.add(label, [x, y, x + width, y + height])
+            width, height = point(region["width"], region["height"])
+            objects.add_turned(label, [x, y, x + width, y + height], (x, y), degrees)

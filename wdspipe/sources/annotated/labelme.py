@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import BadSample, DataError
-from wdspipe.sources.annotated.objects import Objects, corners_around, ellipse_corners, number
+from wdspipe.sources.annotated.objects import Objects, corners_around, number
 from wdspipe.sources.annotated.paired_files import ImageAndFile
 from wdspipe.sources.annotated.per_image import PerImage
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Record
 from wdspipe.sources.box_fields import check_box
-from wdspipe.sources.layout import head_of, stated_size, without
+from wdspipe.sources.layout import stated_size, without
 from wdspipe.sources.parsing.json_files import TableRow, read_json
 
 _FIELDS = ('"shapes"', '"imagePath"', '"imageData"')
@@ -28,12 +28,11 @@ class LabelMe(PerImage):
     reads = frozenset({"split"})
     suffix = ".json"
 
-    @classmethod
-    def is_annotation(cls, path: Path, options: Options) -> bool:
-        head = head_of(path, options).lstrip()
+    def is_annotation(self, path: Path) -> bool:
+        head = self.head(path).lstrip()
         if head.startswith("{") and any(field in head for field in _FIELDS) and path.stat().st_size < _MOST_BYTES:
             with suppress(DataError):
-                row = read_json(path, options.encoding)
+                row = read_json(path, self.options.encoding)
                 return isinstance(row.get("shapes"), list) and ("imagePath" in row or "imageData" in row)
         return False
 
@@ -49,7 +48,7 @@ class LabelMe(PerImage):
                 objects.add(label, corners_around(points))
             elif kind == "circle":
                 (x, y), rim = ((number(x), number(y)) for x, y in points)
-                objects.enclose(label, ellipse_corners((x, y), (math.dist((x, y), rim),) * 2), "circles")
+                objects.add_ellipse(label, x, y, [math.dist((x, y), rim)] * 2)
             elif kind in ("polygon", "mask", "oriented_rectangle", "rotation"):
                 objects.enclose(label, points, "polygons, masks and turned boxes")
             else:

@@ -10,8 +10,7 @@ from wdspipe.errors import BadSample
 from wdspipe.sources.annotated.objects import Objects
 from wdspipe.sources.annotated.paired_files import ImageAndFile
 from wdspipe.sources.annotated.per_image import PerImage
-from wdspipe.sources.base import Options, Record
-from wdspipe.sources.layout import head_of
+from wdspipe.sources.base import Record
 
 
 class _ObjectLines(PerImage):
@@ -26,10 +25,9 @@ class _ObjectLines(PerImage):
     @abstractmethod
     def add(self, name: str, numbers: list[str], objects: Objects) -> None: ...
 
-    @classmethod
-    def is_annotation(cls, path: Path, options: Options) -> bool:
-        first = head_of(path, options).strip().partition("\n")[0].strip()
-        return first.startswith(cls.headers) or bool(cls.line.fullmatch(first))
+    def is_annotation(self, path: Path) -> bool:
+        first = self.head(path).strip().partition("\n")[0].strip()
+        return first.startswith(self.headers) or bool(self.line.fullmatch(first))
 
     def parse(self, pair: ImageAndFile) -> Iterator[Record]:
         objects, lines = Objects(), self.lines_of(pair)

@@ -37,6 +37,21 @@ class Objects:
         self.add(name, corners_around(points))
         self.notes[f"{kind} stored as the boxes around them"] += 1
 
+    def add_turned(self, name: Any, box: Sequence[float], pivot: Point, degrees: float) -> None:
+        """A box in pixels that may be turned clockwise around a point."""
+        if not degrees:
+            self.add(name, box)
+            return
+        cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+        offsets = [(x - pivot[0], y - pivot[1]) for x in box[::2] for y in box[1::2]]
+        corners = [(pivot[0] + x * cos - y * sin, pivot[1] + x * sin + y * cos) for x, y in offsets]
+        self.enclose(name, corners, "turned boxes")
+
+    def add_ellipse(self, name: Any, x: float, y: float, radii: Sequence[float], degrees: float = 0) -> None:
+        cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+        across, down = math.hypot(radii[0] * cos, radii[1] * sin), math.hypot(radii[0] * sin, radii[1] * cos)
+        self.enclose(name, [(x - across, y - down), (x + across, y + down)], "circles and ellipses")
+
     def leave_out(self, kind: str) -> None:
         self._left_out[kind] += 1
 
@@ -73,23 +88,14 @@ def number(value: Any) -> float:
     return found
 
 
+def numbers(shape: Mapping[str, Any], names: str) -> list[float]:
+    """Of the fields whose names are given with spaces between them."""
+    return [number(shape[name]) for name in names.split()]
+
+
 def corners_around(points: Iterable[Sequence[Any]]) -> list[float]:
     pairs = [(number(x), number(y)) for x, y in points]
     if not pairs:
         raise BadSample("bad box", "a shape has no points")
     xs, ys = zip(*pairs, strict=True)
     return [min(xs), min(ys), max(xs), max(ys)]
-
-
-def turned_box(box: Sequence[float], pivot: Point, degrees: float) -> list[Point]:
-    """The four corners of a box in pixels, turned clockwise around a point."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    offsets = [(x - pivot[0], y - pivot[1]) for x in box[::2] for y in box[1::2]]
-    return [(pivot[0] + x * cos - y * sin, pivot[1] + x * sin + y * cos) for x, y in offsets]
-
-
-def ellipse_corners(centre: Point, radii: Point, degrees: float = 0) -> list[Point]:
-    """Two opposite corners of the box around an ellipse."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    x, y = math.hypot(radii[0] * cos, radii[1] * sin), math.hypot(radii[0] * sin, radii[1] * cos)
-    return [(centre[0] - x, centre[1] - y), (centre[0] + x, centre[1] + y)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wdspipe.sources.annotated.coco import coco_folders
-from wdspipe.sources.base import Options, Phrase, Record
+from wdspipe.sources.base import Phrase, Record
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, required_caption, stated_size, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow
@@ -17,8 +17,8 @@ class Odvg(RowLayout):
     read_fields = "filename detection grounding width height"
     reads = RowLayout.reads | {"box_format"}
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
+    def fits(self) -> bool:
+        row = self.first_row
         return "filename" in row and any(isinstance(row.get(kind), dict) for kind in ("detection", "grounding"))
 
     def image_folders(self) -> list[Path]:

@@ -7,18 +7,15 @@ words such as `labels` and `images`, else anywhere in its split, if no other ann
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from wdspipe.shards.class_folders import SPLIT_NAME, is_image_name, walk_files
 from wdspipe.sources.base import folders_named
-from wdspipe.sources.image_paths import folded_name, stem_of
-from wdspipe.sources.layout import Layout
-from wdspipe.sources.parsing.text_files import read_text
-from wdspipe.sources.splits import OF_OTHER_SPLITS, UNASSIGNED, chosen_splits, short_name
+from wdspipe.sources.image_paths import stem_of
+from wdspipe.sources.splits import short_name
 
 Listing: TypeAlias = dict[str, list[str]]
 """The files in each folder, by the folder's path within the source. That is "" or ends with a slash."""
@@ -113,66 +110,5 @@ def _are_apart(*names: str) -> bool:
     return len({short_name(split) for name in names if (split := split_folder(name))}) > 1
 
 
-class PairedSplits:
-    """`names` has each split's pairs: those below a folder with its name, or those in a list that is named after it."""
-
-    def __init__(self, pairs: list[ImageAndFile], lists: Iterable[str], source: Layout, root: Path) -> None:
-        self._pairs, self._root, self._encoding, self._account = pairs, root, source.options.encoding, source.account
-        self.names: dict[str, set[str]] = {}
-        for pair in pairs:
-            if split := split_folder(pair.name):
-                self.names.setdefault(split, set()).add(pair.name)
-        listed: dict[str, set[str]] = defaultdict(set)
-        for name in lists:
-            listed[Path(name).stem] |= self.listed_in(name)
-        self.names = {split: names for split, names in (self.names | listed).items() if names}
-
-    def listed_in(self, listing: str) -> set[str]:
-        """The pairs that a file names, by ids or by paths that may start on another machine."""
-        lines = read_text(self._root / listing, self._encoding).replace("\\", "/").split("\n")
-        found, absent = set(), 0
-        for line in filter(None, map(str.strip, lines)):
-            line = line if is_image_name(line) else f"{line}.jpg"
-            alike = self._by_end.get(_end(line)) or self._by_end.get(stem_of(line), [])
-            words = set(folded_name(f"{listing}/{line}").split("/"))
-            shared = {name: len(words.intersection(folded_name(name).split("/"))) for name in alike}
-            best = max(shared.values(), default=0)
-            found |= {name for name in alike if shared[name] == best}
-            absent += not alike
-        self._account.left_out[f"lines of {listing} that name nothing annotated"] = absent
-        return found
-
-    def smallest(self) -> dict[str, str]:
-        """The smallest split that each pair is in: `val`, and not `trainval`."""
-        by_size = sorted(self.names, key=lambda split: -len(self.names[split]))
-        return {name: split for split in by_size for name in self.names[split]}
-
-    def choose(self, asked: str | None) -> list[ImageAndFile]:
-        """The pairs of `--split`. The others are counted."""
-        account, names = self._account, dict(self.names)
-        if asked and UNASSIGNED in asked:
-            names[UNASSIGNED] = {pair.name for pair in self._pairs}.difference(*self.names.values())
-        if not (splits := chosen_splits(asked, names)):
-            return self._pairs
-        chosen = []
-        for pair in self._pairs:
-            if any(pair.name in names[split] for split in splits):
-                chosen.append(pair)
-            elif len(pair.images) == 1:  # It is counted as of another split, and would only hide what is unused.
-                account.use([pair.images[0].path])
-                account.use([self._root / pair.annotation] if pair.annotation else [])
-        account.left_out[f"images {OF_OTHER_SPLITS}"] = len(self._pairs) - len(chosen)
-        return chosen
-
-    @cached_property
-    def _by_end(self) -> dict[str, list[str]]:
-        """By stem, and by folder and stem, since every folder of frames has the same stems."""
-        names = defaultdict(list)
-        for pair in self._pairs:
-            for end in {stem_of(pair.name), _end(pair.name)}:
-                names[end].append(pair.name)
-        return names
-
-
-def _end(name: str) -> str:
+def end_of(name: str) -> str:
     return "/".join(place_of(name).split("/")[-2:])

@@ -2,31 +2,31 @@
 
 import os
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
 from wdspipe.errors import BadSample, DataError, StorageError, UsageError
-from wdspipe.shards.class_folders import class_level
+from wdspipe.shards.class_folders import class_level, is_image_name
 from wdspipe.sources.annotated.paired_files import (
     Image,
     ImageAndFile,
     ImageIndex,
     Listing,
-    PairedSplits,
+    end_of,
     images_beside,
     listing_of,
+    split_folder,
 )
-from wdspipe.sources.base import Options, Record, Rejected
-from wdspipe.sources.image_paths import folded_name, stem_of
-from wdspipe.sources.layout import BESIDE_IMAGES, Layout, head_of, is_numbers, parsed
-from wdspipe.sources.parsing.text_files import read_annotation_text
-from wdspipe.sources.splits import UNASSIGNED
+from wdspipe.sources.base import Record, Rejected
+from wdspipe.sources.image_paths import file_size, folded_name, stem_of
+from wdspipe.sources.layout import Layout, is_numbers, parsed
+from wdspipe.sources.parsing.text_files import read_annotation_text, read_text
+from wdspipe.sources.splits import OF_OTHER_SPLITS, UNASSIGNED, chosen_splits
 
 _SAMPLED = 20
 
@@ -37,28 +37,22 @@ class PerImage(Layout):
     `parse` reads a pair's file, adds its shapes to an `Objects`, and makes the record of that and `image_for`.
     """
 
-    priority = BESIDE_IMAGES
     reads = frozenset({"box_format", "split"})
     suffix: ClassVar[str]
 
     @abstractmethod
-    def parse(self, pair: ImageAndFile) -> Iterable[Record]: ...
+    def parse(self, pair: ImageAndFile) -> Iterable[Record | Rejected]: ...
 
-    @classmethod
     @abstractmethod
-    def is_annotation(cls, path: Path, options: Options) -> bool:
+    def is_annotation(self, path: Path) -> bool:
         """Whether a file with the layout's suffix has its content."""
 
-    @classmethod
-    def claims(cls, path: Path, options: Options) -> bool:
-        return path.suffix.lower() == cls.suffix and cls.is_annotation(path, options)
+    def claims(self) -> bool:
+        return self.path.suffix.lower() == self.suffix and self.is_annotation(self.path)
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        if path.is_file():
-            return cls.claims(path, options)
+    def fits(self) -> bool:
         with suppress(StorageError):
-            return cls(path, options)._is_what_describes_the_images()
+            return self.claims() if self.path.is_file() else self._is_what_describes_the_images()
         return False
 
     def split_lists(self) -> list[str]:
@@ -69,16 +63,15 @@ class PerImage(Layout):
         """The images that are samples although they have no annotation file."""
         return []
 
-    def files(self) -> list[Path]:
-        names = [pair.annotation for pair in self._chosen if pair.annotation] + self.split_lists()
-        return [self.root / name for name in names]
+    def files(self) -> Iterator[Path]:
+        yield from (self.root / pair.annotation for pair in self.chosen if pair.annotation)
+        yield from (self.root / name for name in self.split_lists())
 
     def count(self) -> int:
-        return len(self._chosen)
+        return len(self.chosen)
 
     def split_names(self) -> list[str]:
-        split_of = self.splits.smallest()
-        return sorted({split_of.get(pair.name, UNASSIGNED) for pair in self.pairs})
+        return sorted({self._split_of(pair) or UNASSIGNED for pair in self.pairs})
 
     def image_folders(self) -> list[Path]:
         return self.images.folders
@@ -86,14 +79,11 @@ class PerImage(Layout):
     def records(self) -> Iterator[Record | Rejected]:
         if not self.pairs:
             raise DataError(f"{self.path} holds no {self.suffix} files in the layout {self.name}")
-        split_of = self.splits.smallest()
-
-        def with_split(pair: ImageAndFile) -> Iterator[Record]:
-            known = {"split": split_of.get(pair.name)} if split_of else {}
-            return (replace(record, info={**known, **(record.info or {})}) for record in self.parse(pair))
-
-        for pair in self._chosen:
-            yield from parsed(pair.name, with_split, pair)
+        for pair in self.chosen:
+            for record in parsed(pair.name, self.parse, pair):
+                if self.splits and isinstance(record, Record):
+                    record.info = {"split": self._split_of(pair), **(record.info or {})}
+                yield record
 
     def lines_of(self, pair: ImageAndFile) -> list[str]:
         """The lines that are not blank in an annotation file of text."""
@@ -153,17 +143,64 @@ class PerImage(Layout):
         pairs = []
         for name in self._annotations:
             images = self.images.near(name, anywhere=stems[stem_of(name)] == 1)
-            if images or self.is_annotation(self.root / name, self.options):
+            if images or self.is_annotation(self.root / name):
                 pairs.append(ImageAndFile(name, images))
         return pairs + self.unannotated(pairs)
 
     @cached_property
-    def splits(self) -> PairedSplits:
-        return PairedSplits(self.pairs, self.split_lists(), self, self.root)
+    def splits(self) -> dict[str, set[str]]:
+        """The names of each split's pairs: those below a folder with its name, or in a list that is named after it."""
+        below, listed = defaultdict(set), defaultdict(set)
+        for pair in self.pairs:
+            if split := split_folder(pair.name):
+                below[split].add(pair.name)
+        for name in self.split_lists():
+            listed[Path(name).stem].update(self.listed_in(name))
+        return {split: names for split, names in (below | listed).items() if names}
+
+    def listed_in(self, listing: str) -> set[str]:
+        """The pairs that a file names, by ids or by paths that may start on another machine."""
+        lines = read_text(self.root / listing, self.options.encoding).replace("\\", "/").split("\n")
+        found, absent = set(), 0
+        for line in filter(None, map(str.strip, lines)):
+            line = line if is_image_name(line) else f"{line}.jpg"
+            alike = self._by_end.get(end_of(line)) or self._by_end.get(stem_of(line), [])
+            words = set(folded_name(f"{listing}/{line}").split("/"))
+            shared = {name: len(words.intersection(folded_name(name).split("/"))) for name in alike}
+            best = max(shared.values(), default=0)
+            found |= {name for name in alike if shared[name] == best}
+            absent += not alike
+        self.account.left_out[f"lines of {listing} that name nothing annotated"] = absent
+        return found
 
     @cached_property
-    def _chosen(self) -> list[ImageAndFile]:
-        return self.splits.choose(self.options.split)
+    def _by_end(self) -> dict[str, list[str]]:
+        """By stem, and by folder and stem, since every folder of frames has the same stems."""
+        names = defaultdict(list)
+        for pair in self.pairs:
+            for end in {stem_of(pair.name), end_of(pair.name)}:
+                names[end].append(pair.name)
+        return names
+
+    def _split_of(self, pair: ImageAndFile) -> str | None:
+        """The smallest that it is in: `val`, and not `trainval`."""
+        holders = [split for split in reversed(self.splits) if pair.name in self.splits[split]]
+        return min(holders, key=lambda split: len(self.splits[split]), default=None)
+
+    @cached_property
+    def chosen(self) -> list[ImageAndFile]:
+        """The pairs of `--split`. The others are counted."""
+        if not self.options.split:
+            return self.pairs
+        names = self.splits | {UNASSIGNED: {pair.name for pair in self.pairs if not self._split_of(pair)}}
+        splits, chosen = chosen_splits(self.options.split, names), []
+        for pair in self.pairs:
+            if any(pair.name in names[split] for split in splits):
+                chosen.append(pair)
+            elif len(pair.images) == 1:  # It is counted as of another split, and would only hide what is unused.
+                self.account.use([pair.images[0].path, f"{self.root}/{pair.name}"])
+        self.account.left_out[f"images {OF_OTHER_SPLITS}"] = len(self.pairs) - len(chosen)
+        return chosen
 
     @cached_property
     def _annotations(self) -> list[str]:
@@ -172,15 +209,13 @@ class PerImage(Layout):
         for prefix, files in self.listing.items():
             names = [prefix + name for name in files if name.lower().endswith(self.suffix)]
             filled = list(islice(filter(self._is_filled, names), _SAMPLED))
-            if not filled or any(self.is_annotation(self.root / name, self.options) for name in filled):
+            if not filled or any(self.is_annotation(self.root / name) for name in filled):
                 found += names
                 has_content |= bool(filled)
         return found if has_content or self.options.format else []
 
     def _is_filled(self, name: str) -> bool:
-        with suppress(OSError):
-            return os.path.getsize(f"{self.root}/{name}") > 4  # More than a byte-order mark or a line end.
-        return False
+        return file_size(f"{self.root}/{name}") > 4  # More than a byte-order mark or a line end.
 
     @cached_property
     def _taken(self) -> set[Image]:
@@ -200,8 +235,8 @@ class PerImage(Layout):
         if own < max(len(names) for suffix, names in alike.items() if suffix != self.suffix):
             return False
         texts = list(islice(filter(self._is_filled, alike[".txt"] + alike[".caption"]), _SAMPLED))
-        words = [name for name in texts if not is_numbers(head_of(self.root / name, self.options))]
-        captions = sum(not self.claims(self.root / name, self.options) for name in words)
+        words = [name for name in texts if not is_numbers(self.head(self.root / name))]
+        captions = sum(not type(self)(self.root / name, self.options).claims() for name in words)
         if texts and 2 * captions >= len(texts) and (self.suffix == ".txt" or own <= len(alike[".txt"])):
             return False
         return 2 * own >= len(self.images.all) or class_level([image.name for image in self.images.all]) is None

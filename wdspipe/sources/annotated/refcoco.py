@@ -10,8 +10,8 @@ from pathlib import Path
 from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.sources.annotated.coco import CocoFile, coco_folders, file_name
-from wdspipe.sources.base import Options, Record, Rejected
-from wdspipe.sources.layout import CONTAINER, RowLayout, by_id, id_of, required_caption, stated_size, text_of, without
+from wdspipe.sources.base import Record, Rejected
+from wdspipe.sources.layout import RowLayout, by_id, id_of, required_caption, stated_size, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow, TableRows
 from wdspipe.sources.phrases import as_rows
 
@@ -21,13 +21,11 @@ _REFS = re.compile(r"refs\(.*\)\.p(kl|ickle)?", re.IGNORECASE)
 class RefCoco(RowLayout):
     name = "refcoco"
     read_fields = "sentences image_id ann_id"
-    priority = CONTAINER
     reads = RowLayout.reads | {"box_format"}
     suffixes = ()
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return bool(_refs_in(path))
+    def fits(self) -> bool:
+        return bool(_refs_in(self.path))
 
     def files(self) -> list[Path]:
         refs = _refs_in(self.path) if self.path.is_dir() else [self.path]
@@ -104,10 +102,9 @@ class RefCocos(RowLayout):
     read_fields = "normal_caption solution width height"
     reads = RowLayout.reads | {"box_format"}
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
-        chosen = options.caption_column or options.box_column
-        return not chosen and row.keys() >= {"image", "normal_caption", "solution"}
+    def fits(self) -> bool:
+        chosen = self.options.caption_column or self.options.box_column
+        return not chosen and self.first_row.keys() >= {"image", "normal_caption", "solution"}
 
     def image_folders(self) -> list[Path]:
         return coco_folders(self.path)

@@ -4,17 +4,16 @@ import json
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.shards.tables.roles import match
-from wdspipe.sources.annotated.objects import Objects, ellipse_corners, number
-from wdspipe.sources.base import Options, Record, Rejected
+from wdspipe.sources.annotated.objects import Objects, number, numbers
+from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.box_fields import check_box
-from wdspipe.sources.layout import ROW_FAULTS, RowLayout, head_of, row_fault, text_of, without
+from wdspipe.sources.layout import RowLayout, text_of, without
 from wdspipe.sources.parsing.delimited import MainColumn
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, is_json, json_fields
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, is_json, json_fields, sound_rows
 from wdspipe.sources.parsing.tables import read_table
 
 _FILES = ("filename", "#filename")
@@ -26,9 +25,8 @@ class Via(RowLayout):
     reads = frozenset({"phrase_column"})
     read_fields = "filename regions"
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        head = head_of(path, options, 1 << 16).lower().replace(" ", "_")
+    def fits(self) -> bool:
+        head = self.head(self.path, 1 << 16).lower().replace(" ", "_")
         return "_via_settings" in head or ("shape_attributes" in head and "filename" in head)
 
     def rows(self) -> TableRows:
@@ -58,7 +56,7 @@ class Via(RowLayout):
     def _attribute(self) -> str | None:
         """The one that names the regions. VIA leaves that to each project."""
         used: dict[str, None] = {}
-        for row in (entry[1] for entry in self._images if not isinstance(entry, Rejected)):
+        for row in sound_rows(self.rows()):
             for region in (region for region in _regions(row) if isinstance(region, dict)):
                 used |= {name: None for name, value in (region.get("region_attributes") or {}).items() if value}
         asked = self.options.phrase_column
@@ -88,8 +86,8 @@ class Via(RowLayout):
             try:
                 shape, named = map(cells.get, match(cells, ["region_shape_attributes", "region_attributes"]))
                 region = {"shape_attributes": json.loads(shape or "{}"), "region_attributes": json.loads(named or "{}")}
-            except ROW_FAULTS as error:
-                images[name] = Rejected(where, (fault := row_fault(error)).reason, fault.detail)
+            except ValueError as error:
+                images[name] = Rejected(where, "malformed row", str(error))
                 continue
             if region["shape_attributes"] and not isinstance(image, Rejected):
                 image[1]["regions"].append(region)
@@ -103,18 +101,14 @@ def _regions(row: TableRow) -> list[TableRow]:
 
 
 def _add(name: str, shape: TableRow, objects: Objects) -> None:
-    def numbers(*names: str) -> list[float]:
-        return [number(shape[name]) for name in names]
-
     if shape["name"] == "rect":
-        x, y, width, height = numbers("x", "y", "width", "height")
+        x, y, width, height = numbers(shape, "x y width height")
         objects.add(name, [x, y, x + width, y + height])
     elif shape["name"] == "polygon":
         objects.enclose(name, zip(shape["all_points_x"], shape["all_points_y"], strict=True), "polygons")
     elif shape["name"] in ("circle", "ellipse"):
-        x, y, across, down = numbers("cx", "cy", *(("r", "r") if "r" in shape else ("rx", "ry")))
-        degrees = math.degrees(number(shape.get("theta") or 0))
-        objects.enclose(name, ellipse_corners((x, y), (across, down), degrees), "circles and ellipses")
+        x, y, *radii = numbers(shape, "cx cy r r" if "r" in shape else "cx cy rx ry")
+        objects.add_ellipse(name, x, y, radii, math.degrees(number(shape.get("theta") or 0)))
     elif shape["name"] in ("point", "polyline"):
         objects.leave_out("points and lines")
     else:

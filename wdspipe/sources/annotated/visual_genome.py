@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from wdspipe.errors import BadSample
-from wdspipe.sources.base import Options, Record, Rejected
+from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import RowLayout, by_id, id_of, parsed, required_caption, stated_size, without
 from wdspipe.sources.parsing.json_files import TableRow
@@ -19,8 +19,8 @@ class VisualGenome(RowLayout):
     read_fields = "regions relationships objects subject predicate object image_id id x y width height"
     reads = RowLayout.reads | {"box_format"}
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
+    def fits(self) -> bool:
+        row = self.first_row
         things = next((row[kind] for kind in ("regions", "relationships", "objects") if row.get(kind)), None)
         first = things[0] if isinstance(things, list) else None
         has_no_name = row.keys().isdisjoint(("image", "file_name", "filename"))

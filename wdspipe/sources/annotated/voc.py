@@ -12,9 +12,9 @@ from wdspipe.errors import DataError
 from wdspipe.sources.annotated.objects import Objects
 from wdspipe.sources.annotated.paired_files import ImageAndFile
 from wdspipe.sources.annotated.per_image import PerImage
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Record
 from wdspipe.sources.box_fields import check_box
-from wdspipe.sources.layout import head_of, stated_size
+from wdspipe.sources.layout import stated_size
 from wdspipe.sources.parsing.text_files import read_text
 from wdspipe.sources.parsing.xml_files import read_xml, root_tag
 
@@ -31,9 +31,8 @@ class Voc(PerImage):
     read_fields = "objects object filename size"
     suffix = ".xml"
 
-    @classmethod
-    def is_annotation(cls, path: Path, options: Options) -> bool:
-        return root_tag(head_of(path, options)) == "annotation"
+    def is_annotation(self, path: Path) -> bool:
+        return root_tag(self.head(path)) == "annotation"
 
     def split_lists(self) -> list[str]:
         """Not `cat_train.txt`, which says for each id whether it has a cat."""
@@ -42,7 +41,7 @@ class Voc(PerImage):
             for prefix, names in self.listing.items()
             if f"/{prefix}".lower().endswith(("/imagesets/main/", "/imagesets/"))
             for name in names
-            if name.lower().endswith(".txt") and not _CLASS_LIST.match(head_of(self.root / prefix / name, self.options))
+            if name.lower().endswith(".txt") and not _CLASS_LIST.match(self.head(self.root / prefix / name))
         ]
 
     def parse(self, pair: ImageAndFile) -> Iterator[Record]:
@@ -57,9 +56,8 @@ class Voc(PerImage):
                 check_box(_fields(thing) | {"attributes": attributes}, _OF_AN_OBJECT, self.options, "bndbox")
                 check_box(box.attrib | (_fields(box) or {}), " ".join(_SIDES), self.options)
                 objects.add(thing.findtext("name"), corners_of(box))
-                objects.notes["boxes marked difficult, which are kept"] += (
-                    thing.findtext("difficult", "").strip() == "1"
-                )
+                is_difficult = thing.findtext("difficult", "").strip() == "1"
+                objects.notes["boxes marked difficult, which are kept"] += is_difficult
             if thing.find("bndbox") is None:
                 objects.leave_out("objects without a bndbox")
             for _ in thing.iterfind("part/bndbox"):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +15,11 @@ from wdspipe.errors import BadSample, DataError, UsageError, check_choice
 from wdspipe.shards.class_folders import SPLIT_NAME, is_visible
 from wdspipe.shards.tables.roles import items_in
 from wdspipe.sources.annotated.objects import Objects, corners_around, number
-from wdspipe.sources.annotated.paired_files import ImageAndFile, PairedSplits
+from wdspipe.sources.annotated.paired_files import ImageAndFile
 from wdspipe.sources.annotated.per_image import PerImage
 from wdspipe.sources.base import Options, Record, Rejected, folders_named
 from wdspipe.sources.box_formats import clearly_best, fits
-from wdspipe.sources.layout import head_of, is_image_list
+from wdspipe.sources.layout import is_image_list
 from wdspipe.sources.parsing.text_files import read_text
 
 _YAML = (".yaml", ".yml")
@@ -48,10 +48,9 @@ class Yolo(PerImage):
     reads = PerImage.reads | {"class_names", "box_column"}
     suffix = ".txt"
 
-    @classmethod
-    def is_annotation(cls, path: Path, options: Options) -> bool:
-        head = head_of(path, options)
-        return cls.is_label(head) or bool((options.format or options.box_format) and _LABEL.match(head))
+    def is_annotation(self, path: Path) -> bool:
+        head = self.head(path)
+        return self.is_label(head) or bool((self.options.format or self.options.box_format) and _LABEL.match(head))
 
     @staticmethod
     def is_label(text: str) -> bool:
@@ -64,19 +63,17 @@ class Yolo(PerImage):
         except ValueError:
             return False
 
-    @classmethod
-    def claims(cls, path: Path, options: Options) -> bool:
+    def claims(self) -> bool:
         """Also the list of a split's images, which is a table of its own where nothing of YOLO's lies beside it."""
-        if path.suffix.lower() == cls.suffix and is_image_list(head_of(path, options)):
-            return bool(_names_files_in(path.parent, options) or folders_named(path.parent, "labels"))
-        return super().claims(path, options)
+        if self.path.suffix.lower() == self.suffix and is_image_list(self.head(self.path)):
+            return bool(self._names_files_in(self.path.parent) or folders_named(self.path.parent, "labels"))
+        return super().claims()
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        if path.is_file():
-            is_setting = path.suffix.lower() in (*_YAML, ".names") and _has_names(path, options)
-            return is_setting or path.name == "obj.data"
-        return super().detect(path, options)
+    def fits(self) -> bool:
+        if self.path.is_file():
+            is_setting = self.path.suffix.lower() in (*_YAML, ".names") and self._has_names(self.path)
+            return is_setting or self.path.name == "obj.data"
+        return super().fits()
 
     @cached_property
     def root(self) -> Path:
@@ -84,15 +81,15 @@ class Yolo(PerImage):
         if self.path.is_dir():
             return self.path
         folder = self.path.parent
-        stated = _settings(self.path, self.options).get("path") if self.path.suffix.lower() in _YAML else None
+        stated = _settings(self.path, self.options).get("path")
         named = Path(os.path.abspath(folder / stated)) if isinstance(stated, str) else folder
         if named.is_dir() and (self.options.allow_outside or named.is_relative_to(folder)):
             folder = named
         self.account.folder = folder
         return folder
 
-    def files(self) -> list[Path]:
-        return [*super().files(), *self._names_files]
+    def files(self) -> Iterator[Path]:
+        return chain(super().files(), self._names_files)
 
     def records(self) -> Iterator[Record | Rejected]:
         if self.options.box_column is not None:
@@ -117,23 +114,22 @@ class Yolo(PerImage):
             for name in self.listing.get(prefix, ())
             if name.lower().endswith(".txt")
             and SPLIT_NAME.fullmatch(name[:-4])
-            and is_image_list(head_of(self.root / prefix / name, self.options))
+            and is_image_list(self.head(self.root / prefix / name))
         ]
 
     @cached_property
-    def splits(self) -> PairedSplits:
+    def splits(self) -> dict[str, set[str]]:
         """Where neither lists nor folders have the names of splits, the YAML file may tell them."""
-        if (splits := super().splits).names:
+        if splits := super().splits:
             return splits
         own = (path for path in self._names_files if path == self.path or path.is_relative_to(self.root))
-        for path in (path for path in own if path.suffix.lower() in _YAML):
-            for split, places in _settings(path, self.options).items():
-                for place in items_in(places) if SPLIT_NAME.fullmatch(split) else ():
-                    if names := self._pairs_at(str(place), splits):
-                        splits.names.setdefault(split, set()).update(names)
+        for split, places in (item for path in own for item in _settings(path, self.options).items()):
+            for place in items_in(places) if SPLIT_NAME.fullmatch(split) else ():
+                if names := self._pairs_at(str(place)):
+                    splits.setdefault(split, set()).update(names)
         return splits
 
-    def _pairs_at(self, place: str, splits: PairedSplits) -> set[str]:
+    def _pairs_at(self, place: str) -> set[str]:
         """A folder or a list in the YAML file. Such a path is often wrong but for its end."""
         words = [word for word in place.replace("\\", "/").split("/") if word.strip(".")]
         for tail in ("/".join(words[start:]) for start in range(len(words))):
@@ -141,7 +137,7 @@ class Yolo(PerImage):
                 return {p.name for p in self.pairs if any(image.name.startswith(f"{tail}/") for image in p.images)}
             if (self.root / tail).is_file():
                 self.account.use([self.root / tail])
-                return splits.listed_in(tail)
+                return self.listed_in(tail)
         return set()
 
     def parse(self, pair: ImageAndFile) -> Iterator[Record]:
@@ -232,15 +228,22 @@ class Yolo(PerImage):
     @cached_property
     def _names_files(self) -> list[Path]:
         """SOURCE, if it is such a file; else those in the source; else those in the nearest folder above it."""
-        if self.path.is_file() and _has_names(self.path, self.options):
+        if self.path.is_file() and self._has_names(self.path):
             return [self.path]
-        paths = (
-            self.root / p / name for p, names in self.listing.items() for name in filter(_NAMES_FILE.fullmatch, names)
-        )
-        found = [path for path in paths if _has_names(path, self.options)]
-        for folder in [self.root, *self.root.parents][: _LEVELS_ABOVE + 1]:
-            found = found or _names_files_in(folder, self.options)
+        found = [path for prefix in self.listing for path in self._names_files_in(self.root / prefix)]
+        for folder in list(self.root.parents)[:_LEVELS_ABOVE]:
+            found = found or self._names_files_in(folder)
         return found
+
+    def _names_files_in(self, folder: Path) -> list[Path]:
+        names = filter(_NAMES_FILE.fullmatch, os.listdir(folder) if os.access(folder, os.R_OK) else [])
+        return [folder / name for name in sorted(names) if is_visible(name) and self._has_names(folder / name)]
+
+    def _has_names(self, path: Path) -> bool:
+        if path.suffix.lower() in _YAML:
+            return bool(_NAMES_FIELD.search(self.head(path, 1 << 16)))
+        head = self.head(path)
+        return bool(_NAMES_FILE.fullmatch(path.name) and head.strip()) and not _LABEL.match(head)
 
     @cached_property
     def _names_by_folder(self) -> dict[str, _Classes]:
@@ -307,19 +310,6 @@ def _numbers(line: str) -> list[float]:
     return [number(word.strip(",;")) for word in words if word]
 
 
-def _names_files_in(folder: Path, options: Options) -> list[Path]:
-    names = sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else []
-    paths = (folder / name for name in names if _NAMES_FILE.fullmatch(name) and is_visible(name))
-    return [path for path in paths if _has_names(path, options)]
-
-
-def _has_names(path: Path, options: Options) -> bool:
-    if path.suffix.lower() in _YAML:
-        return bool(_NAMES_FIELD.search(head_of(path, options, 1 << 16)))
-    head = head_of(path, options)
-    return bool(_NAMES_FILE.fullmatch(path.name) and head.strip()) and not _LABEL.match(head)
-
-
 def _classes_in(path: Path, options: Options) -> _Classes:
     if path.suffix.lower() not in _YAML:
         return _Classes(dict(enumerate(_listed_names(path, options))), None)
@@ -348,7 +338,9 @@ def _listed_names(path: Path, options: Options) -> list[str]:
 
 
 def _settings(path: Path, options: Options) -> dict[str, Any]:
-    """The base loader builds no objects, and leaves classes such as `no` and `007` as text."""
+    """Those of a YAML file. The base loader builds no objects, and leaves classes such as `no` and `007` as text."""
+    if path.suffix.lower() not in _YAML:
+        return {}
     import yaml
 
     try:

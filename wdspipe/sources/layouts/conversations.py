@@ -25,7 +25,7 @@ from wdspipe.samples.members import EMBEDDED_IMAGES, images_in
 from wdspipe.samples.point_styles import Written
 from wdspipe.samples.turns import ACCEPTED
 from wdspipe.shards.tables.roles import CAPTIONS, IMAGE_FIELDS, match
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Record
 from wdspipe.sources.layout import Layout, RowLayout, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow
 
@@ -44,8 +44,8 @@ class ConversationFile(RowLayout):
     reads = RowLayout.reads | {"image_column", "box_style"}
     read_fields = "conversations_a conversations_b"
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
+    def fits(self) -> bool:
+        row, options = self.first_row, self.options
         is_alpaca = "instruction" in row and options.caption_column is None and not match(row, CAPTIONS)
         return not options.question and (row.get("conversations") == [] or has_turns(row, pairs=is_alpaca))
 

@@ -1,6 +1,5 @@
 """A folder of images or videos: each beside its `.txt` or `.json`, or in class folders, or with nothing else."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,20 +14,11 @@ from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.samples.dialects.rows import has_turns, turns_field
 from wdspipe.shards.class_folders import SPLIT_NAME, class_level, images_of_other_splits, is_image_name, walk_files
 from wdspipe.shards.members import is_video_name
-from wdspipe.shards.tables.roles import pairs_are_turns
+from wdspipe.shards.tables.roles import Schema, pairs_are_turns
 from wdspipe.sources.annotated.yolo import Yolo
-from wdspipe.sources.base import Options, Record, Rejected, content_digest, digest_of
-from wdspipe.sources.image_paths import stem_of
-from wdspipe.sources.layout import (
-    ABOUT_THE_SET,
-    COLUMN_OPTIONS,
-    FALLBACK,
-    Layout,
-    head_of,
-    is_numbers,
-    parsed,
-    required_caption,
-)
+from wdspipe.sources.base import Record, Rejected, content_digest, digest_of
+from wdspipe.sources.image_paths import file_size, is_medium_name, stem_of
+from wdspipe.sources.layout import ABOUT_THE_SET, COLUMN_OPTIONS, Layout, is_numbers, parsed, required_caption
 from wdspipe.sources.layouts.conversations import conversation_record
 from wdspipe.sources.layouts.masks import masks_among
 from wdspipe.sources.parsing.json_files import TableRow, read_json
@@ -61,18 +51,15 @@ class _ImageFile(NamedTuple):
 
 class ImageFolder(Layout):
     name = "folder"
-    priority = FALLBACK
     reads = COLUMN_OPTIONS
-    _is_guessed = False
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(self) -> bool:
         """A few videos among texts do not make those their captions."""
         videos = others = 0
-        for _, files in walk_files(path) if path.is_dir() else ():
+        for _, files in walk_files(self.path) if self.path.is_dir() else ():
             if any(map(is_image_name, files)):
                 return True
-            stems = {stem_of(name) for name in files if _is_medium(name)}
+            stems = {stem_of(name) for name in files if is_medium_name(name)}
             videos, others = videos + len(stems), others + sum(stem_of(name) not in stems for name in files)
         return videos > 0 and videos >= others
 
@@ -93,7 +80,7 @@ class ImageFolder(Layout):
     def fingerprint(self) -> str:
         root = f"{self.path}/"
         return digest_of(
-            " ".join([name, _size(root + name), *(content_digest(root + other) for other in beside if other)])
+            " ".join([name, str(file_size(root + name)), *(content_digest(root + other) for other in beside if other)])
             for name, *beside in self._images
         )
 
@@ -103,7 +90,7 @@ class ImageFolder(Layout):
         if not self._images:
             raise DataError(f"{self.path} holds no images")
         if not self._has_turns:
-            check_questions(self._columns, list(islice(self._rows(), _MOST_EXAMINED)), self.options)
+            check_questions(self._columns)
         self._state_assumptions()
         for image in self._images:
             yield from parsed(image.name, self._parse, image)
@@ -112,12 +99,11 @@ class ImageFolder(Layout):
 
     def check_guess(self, layout_of: Callable[[Path], str | None]) -> None:
         """Captions must be words. Images are bare, or in classes, only if no file seems to say more about them."""
-        self._is_guessed = True
         texts = [image.text for image in self._images if image.text and self._has_text][:_MOST_EXAMINED]
-        numbers = [text for text in texts if is_numbers(head_of(self.path / text, self.options))]
+        numbers = [text for text in texts if is_numbers(self.head(self.path / text))]
         if 2 * len(numbers) > len(texts):
             doubt: tuple[str, str] | None = numbers[0], "holds numbers, not a caption"
-        elif self._has_turns or self._is_described or self.options.caption_column == "":
+        elif self._is_described or self.options.caption_column == "":
             doubt = None
         else:
             doubt = next(self._doubts(layout_of), None)
@@ -136,9 +122,9 @@ class ImageFolder(Layout):
             yield min(self._masks), "seems to be a mask, and masks are not read"
         stems = Counter(stem_of(image.name) for image in self._images)
         for image in self._images[:_MOST_EXAMINED]:
-            if image.json and _SHAPES.search(head_of(self.path / image.json, self.options, 1 << 16)):
+            if image.json and _SHAPES.search(self.head(self.path / image.json, 1 << 16)):
                 yield image.json, "has shapes"
-            elif image.json and _TURNS.search(head_of(self.path / image.json, self.options, 1 << 16)):
+            elif image.json and _TURNS.search(self.head(self.path / image.json, 1 << 16)):
                 yield image.json, "has turns in a form that is not read"
         used, examined = {image.json for image in self._images}, 0
         for prefix, names in self._files.items():
@@ -150,8 +136,8 @@ class ImageFolder(Layout):
                 elif stem_of(name) in stems:
                     yield prefix + name, "has an image's name"
                 elif (examined := examined + 1) <= _MOST_EXAMINED and not name.lower().startswith("readme"):
-                    head = head_of(self.path / prefix / name, self.options, 1 << 16)
-                    if "\0" in head or not (head or _size(f"{self.path}/{prefix}{name}") in ("0", "2", "3")):
+                    head = self.head(self.path / prefix / name, 1 << 16)
+                    if "\0" in head or not (head or file_size(f"{self.path}/{prefix}{name}") in (0, 2, 3)):
                         yield prefix + name, "may annotate the images, and cannot be read as text (see --encoding)"
                     has_fields = _ANNOTATION_FIELD.search(head) or name.lower().startswith("annotation")
                     has_boxes = name.lower().endswith(".txt") and not self._classes and is_numbers(head)
@@ -188,7 +174,7 @@ class ImageFolder(Layout):
         images = []
         for prefix, files in self._files.items():
             others = {name.lower(): name for name in files} | {name: name for name in files}
-            for name in filter(_is_medium, files):
+            for name in filter(is_medium_name, files):
                 stems = name.rpartition(".")[0], name
                 text, data = (_beside(others, stems, suffixes) for suffixes in (_TEXT_SUFFIXES, (".json",)))
                 images.append(_ImageFile(prefix + name, text and prefix + text, data and prefix + data))
@@ -208,41 +194,45 @@ class ImageFolder(Layout):
 
     @cached_property
     def _questions(self) -> Questions:
-        return Questions(self, self._names, list(islice(self._rows(), _MOST_EXAMINED)))
+        return Questions(self, self._names, self._leading)
 
     @cached_property
     def _columns(self) -> Columns:
-        columns = Columns(self._names, self.options, f"the JSON in {self.path.name}")
+        columns = Columns(self._names, self._leading, self.options, f"the JSON in {self.path.name}", Schema())
         self.account.read_fields |= columns.read_fields() | {"class"}
         if columns.has_classes:
-            columns.use_classes(map(columns.label_in, self._rows()))
+            columns.use_classes(columns.labels_in(self._rows()))
         return columns
+
+    @cached_property
+    def _leading(self) -> list[TableRow]:
+        return list(islice(self._rows(), _MOST_EXAMINED))
 
     @property
     def _is_described(self) -> bool:
-        return bool(self._columns.captions or self._columns.boxes or self._columns.has_classes)
+        return self._has_turns or self._columns.is_described
 
     @cached_property
     def _has_turns(self) -> bool:
         if self.options.question:
             return True
-        rows = list(islice(self._rows(), _MOST_EXAMINED))
+        rows = self._leading
         names = ["image", *(["txt"] if self._has_text else []), *(name for row in rows for name in row)]
         if self.options.caption_column is None and pairs_are_turns(names):  # Even a `prompt` is then no caption.
             return any(has_turns(row, pairs=True) for row in rows)
-        return not self._is_described and any(has_turns(row, pairs=False) for row in rows)
+        return not self._columns.is_described and any(has_turns(row, pairs=False) for row in rows)
 
     @cached_property
     def _all_splits(self) -> list[str]:
         """The images' names, and if this folder is a split those of the others, which share its classes."""
         names = [image.name for image in self._images]
         tops = {name.partition("/")[0] for name in names if "/" in name}
-        return names + images_of_other_splits(str(self.path), tops, _is_medium)
+        return names + images_of_other_splits(str(self.path), tops, is_medium_name)
 
     @cached_property
     def _class_level(self) -> int | None:
         """Folders are classes when they hold all the images, and nothing else describes them."""
-        if self._has_turns or self._is_described or self.options.label_column == "":
+        if self._is_described or self.options.label_column == "":
             return None
         return class_level(self._all_splits)
 
@@ -259,7 +249,7 @@ class ImageFolder(Layout):
         if self._classes:
             names = ", ".join(list(self._classes)[:5]) + (", ..." if len(self._classes) > 5 else "")
             self.account.assume(f"The folders {names} are classes, numbered from 0. For none, pass --label-column ''.")
-        elif not (self._has_turns or self._is_described):
+        elif not self._is_described:
             hint = " If its folders are classes, pass --format classes." if tops.total() == len(self._images) else ""
             self.account.assume(f"The images have no captions, boxes or classes.{hint}")
 
@@ -278,7 +268,7 @@ class ImageFolder(Layout):
             return
         if self._has_text and image.text:
             row["caption"] = required_caption(read_annotation_text(f"{self.path}/{image.text}", self.options.encoding))
-            if self._is_guessed and Yolo.is_label(row["caption"]):
+            if not self.options.format and Yolo.is_label(row["caption"]):
                 raise BadSample("boxes in place of a caption", "for boxes pass --format yolo, for text --format folder")
         elif self._has_text and not image.json:
             raise BadSample("no caption", "it has no .txt, as others do; --caption-column '' leaves out all captions")
@@ -306,8 +296,7 @@ class ClassFolders(ImageFolder):
     name = "classes"
     reads = frozenset()
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(self) -> bool:
         return False
 
     @cached_property
@@ -324,10 +313,6 @@ class ClassFolders(ImageFolder):
         return class_level(self._all_splits) or 0
 
 
-def _is_medium(name: str) -> bool:
-    return is_image_name(name) or ("." in name and is_video_name(name))
-
-
 def _without_stray_videos(files: list[_ImageFile]) -> list[_ImageFile]:
     """Among images, a video counts only if it has a caption or JSON of its own."""
     images = [file for file in files if not is_video_name(file.name)]
@@ -340,18 +325,11 @@ def _without_stray_videos(files: list[_ImageFile]) -> list[_ImageFile]:
 def _names_images(text: str, stems: Counter[str]) -> bool:
     """Whether text has an image's file name, or has their stems as ids: at the start of most lines, or in quotes."""
     text = text.lower()
-    if any(_is_medium(word) and stem_of(word) in stems for word in _WORD.findall(text)):
+    if any(is_medium_name(word) and stem_of(word) in stems for word in _WORD.findall(text)):
         return True
     ids, quoted = _LEADING_ID.findall(text), set(_QUOTED.findall(text))
     in_rows = 2 * sum(word in stems for word in ids) >= max(len(ids), 2)
     return in_rows or 2 * len(quoted & stems.keys()) > min(len(stems), 20)
-
-
-def _size(path: str) -> str:
-    try:
-        return str(os.path.getsize(path))
-    except OSError:
-        return "missing"
 
 
 def _beside(files: dict[str, str], stems: tuple[str, str], suffixes: tuple[str, ...]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from wdspipe.errors import BadSample
 from wdspipe.media.decoding import read_header
-from wdspipe.sources.base import Options, Record
+from wdspipe.sources.base import Record
 from wdspipe.sources.layout import RowLayout, text_of
 from wdspipe.sources.parsing.json_files import TableRow
 
@@ -14,9 +14,8 @@ from wdspipe.sources.parsing.json_files import TableRow
 class Mmc4(RowLayout):
     name = "mmc4"
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
-        return row.keys() >= {"text_list", "image_info"}
+    def fits(self) -> bool:
+        return self.first_row.keys() >= {"text_list", "image_info"}
 
     def parse(self, row: TableRow) -> Iterator[Record]:
         """An image that cannot be had leaves the document, and takes its row of similarities along."""

@@ -26,9 +26,10 @@ from wdspipe.shards.tar.grouping import split_name
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.tar.survey import suffixes_by_key
 from wdspipe.sources.annotated.yolo import Yolo
-from wdspipe.sources.base import Options, Record, Rejected, digest_of
+from wdspipe.sources.base import Record, Rejected, digest_of
 from wdspipe.sources.image_paths import read_file
-from wdspipe.sources.layout import CONTAINER, Layout, parsed, parsed_rows, without
+from wdspipe.sources.layout import Layout, parsed, parsed_rows, without
+from wdspipe.sources.parsing.json_files import leading_rows, sound_rows
 from wdspipe.sources.stored import Entries, Stored, stored_samples
 from wdspipe.storage import urls
 
@@ -53,13 +54,12 @@ class Shards(Stored):
     name = "shards"
     reads = frozenset({"members"})
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        if path.is_dir():
+    def fits(self) -> bool:
+        if (path := self.path).is_dir():
             names = [name for name in os.listdir(path) if name[0] != "."]
             tars = sum(bool(TAR_NAME.search(name)) for name in names)
             return tars >= max(sum(map(is_image_name, names)), 1)  # Photos may lie beside their own backup.
-        if is_selection(str(path), options.storage):
+        if is_selection(str(path), self.options.storage):
             return True
         with path.open("rb") as file:
             head = file.read(1 << 12)
@@ -73,11 +73,7 @@ class Shards(Stored):
         samples = [kinds_of(tuple(names)) for names in self._survey]
         apart = {kind for kinds in samples if IMAGE not in kinds for kind in kinds} & _ANNOTATIONS
         bare = [kinds == {IMAGE} for kinds in samples if IMAGE in kinds]
-        texts = [
-            entry[1].get("txt")
-            for entry in islice(stored_samples(self.shards[0]), 5)
-            if not isinstance(entry, Rejected)
-        ]
+        texts = [sample.get("txt") for sample in leading_rows(stored_samples(self.shards[0]), 5)]
         labels = sum(Yolo.is_label(text.decode(errors="replace")) for text in texts if isinstance(text, bytes))
         if bare and all(bare) and (len(bare) < len(samples) - 1 or apart - {"txt", "json"}) and apart:
             why = f"its .{min(apart)} files lie apart from its images"
@@ -169,7 +165,7 @@ class Shards(Stored):
                 if urls.is_pipe(shard.url):  # A command is run only once.
                     self._begun[shard] = chain(leading, entries)
                 by_key: dict[str, list[str]] = {}
-                for sample in (entry[1] for entry in leading if not isinstance(entry, Rejected)):
+                for sample in sound_rows(iter(leading)):
                     by_key.setdefault(sample["__key__"], []).extend(name for name in sample if name[:2] != "__")
                 found += by_key.values()
                 if by_key:
@@ -247,18 +243,16 @@ class Extracted(Layout):
     """Samples as `KEY.SUFFIX` files, the way `wdspipe extract` and `tar x` leave them."""
 
     name = "extracted"
-    priority = CONTAINER
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        if not path.is_dir() or any(getattr(options, name) is not None for name in _CHOICES):
+    def fits(self) -> bool:
+        if not self.path.is_dir() or any(getattr(self.options, name) is not None for name in _CHOICES):
             return False
         with suppress(StorageError):
-            for _, names in islice(walk_files(path), 3):
+            for _, names in islice(walk_files(self.path), 3):
                 keys = {name.partition(".")[0] for name in names}
                 if 2 * len({name.partition(".")[0] for name in names if name.endswith(_OWN_MEMBERS)}) > len(keys):
                     return True
-        return (path / _MARKER).exists()
+        return (self.path / _MARKER).exists()
 
     def count(self) -> int:
         return len(self._samples)

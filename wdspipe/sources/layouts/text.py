@@ -12,9 +12,7 @@ from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.image_paths import UNREADABLE_MEDIA, names_media
 from wdspipe.sources.layout import (
     ABOUT_THE_SET,
-    FALLBACK,
     Layout,
-    head_of,
     is_image_list,
     is_numbers,
     parsed,
@@ -34,22 +32,18 @@ _MOST_EXAMINED = 20
 
 class TextFiles(Layout):
     name = "text"
-    priority = FALLBACK + 1
     reads = frozenset({"caption_column"})
-    _is_guessed = False
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        if any(not (inner / CONVERSION).exists() for inner in shard_folders(path, options)):
+    def fits(self) -> bool:
+        if any(not (inner / CONVERSION).exists() for inner in shard_folders(self.path, self.options)):
             return False  # The README above folders of shards is not the data.
-        files = cls(path, options).files()[:5]
-        return any(suffix_of(file) in _PLAIN or _column(options) in first_row(file, options.encoding) for file in files)
+        files, encoding = self._files[:5], self.options.encoding
+        return any(suffix_of(file) in _PLAIN or self._column in first_row(file, encoding) for file in files)
 
     def files(self) -> list[Path]:
         return self._files
 
     def check_guess(self, layout_of: Callable[[Path], str | None]) -> None:
-        self._is_guessed = True
         if doubt := next(self._doubts(layout_of), None):
             raise UsageError(f"cannot tell the layout of {self.path}, since {doubt}. If it is text, pass --format text")
 
@@ -65,11 +59,11 @@ class TextFiles(Layout):
             yield f"its only text is {self._files[0].name}, and the other files cannot be read"
         for path in self._files[:_MOST_EXAMINED]:
             row = first_row(path, self.options.encoding)
-            named = [name for name, value in row.items() if names_media(value) and name != _column(self.options)]
-            if named and _column(self.options) in row:
+            named = [name for name, value in row.items() if names_media(value) and name != self._column]
+            if named and self._column in row:
                 yield f"the {named[0]!r} of {path.name} names images, video or sound that would be lost"
         plain = [path for path in self._files[:_MOST_EXAMINED] if suffix_of(path) in _PLAIN]
-        heads = {path: head_of(path, self.options) for path in plain}
+        heads = {path: self.head(path) for path in plain}
         odd = [path for path, head in heads.items() if is_numbers(head) or is_image_list(head)]
         if odd and 2 * len(odd) >= len(plain):
             likely = f", as in the layout {layout} (--format {layout})" if (layout := layout_of(odd[0])) else ""
@@ -84,12 +78,15 @@ class TextFiles(Layout):
                 name = str(path.relative_to(self.path)) if self.path.is_dir() else path.name
                 yield from parsed(name, self._document, path, name)
 
+    @property
+    def _column(self) -> str:
+        return self.options.caption_column or "text"
+
     @cached_property
     def _names(self) -> list[str]:
         """Of all the files in a folder."""
-        return (
-            [prefix + name for prefix, names in walk_files(self.path) for name in names] if self.path.is_dir() else []
-        )
+        folders = walk_files(self.path) if self.path.is_dir() else ()
+        return [prefix + name for prefix, names in folders for name in names]
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -97,8 +94,8 @@ class TextFiles(Layout):
         return texts if self.path.is_dir() else [self.path]
 
     def _row(self, row: TableRow) -> Iterator[Record]:
-        column = _column(self.options)
-        if self._is_guessed:
+        column = self._column
+        if not self.options.format:
             refuse_lost_subject(without(row, column), "--format text")
         yield Record(caption=required_caption(row[column]), info=without(row, column))
 
@@ -118,8 +115,4 @@ class TextFiles(Layout):
 
 def shard_folders(path: Path, options: Options) -> list[Path]:
     inside = sorted(path.iterdir()) if path.is_dir() else []
-    return [inner for inner in inside if inner.is_dir() and Shards.detect(inner, options)]
-
-
-def _column(options: Options) -> str:
-    return options.caption_column or "text"
+    return [inner for inner in inside if inner.is_dir() and Shards(inner, options).fits()]

@@ -93,8 +93,13 @@ def json_fields(path: Path, encoding: str | None = None) -> Iterator[tuple[str, 
                 yield name, stream.value()
 
 
+def sound_rows(rows: TableRows) -> Iterator[TableRow]:
+    """For a look at the whole. The other rows are rejected in their turn."""
+    return (row[1] for row in rows if not isinstance(row, Rejected))
+
+
 def leading_rows(rows: TableRows, count: int = 100) -> list[TableRow]:
-    return [row[1] for row in islice(rows, count) if not isinstance(row, Rejected)]
+    return list(sound_rows(islice(rows, count)))
 
 
 def first_row(path: Path, encoding: str | None = None) -> TableRow:

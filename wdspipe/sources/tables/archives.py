@@ -24,15 +24,16 @@ from wdspipe.shards.compression import BrokenStream, decompressed
 from wdspipe.shards.finding.locator import TAR_NAME
 from wdspipe.shards.tables.roles import IMAGE_FILES, items_in, match
 from wdspipe.sources.annotated.coco import Coco
-from wdspipe.sources.base import Options, Record, Rejected, digest_of, is_archive
+from wdspipe.sources.base import Record, Rejected, digest_of, is_archive
 from wdspipe.sources.image_paths import folded_name, is_medium_name, is_url
-from wdspipe.sources.layout import CONTAINER, TEXT_KINDS, Layout, RowLayout, open_for_split
+from wdspipe.sources.layout import TEXT_KINDS, Layout, RowLayout
 from wdspipe.sources.layouts.conversations import ConversationFile
+from wdspipe.sources.parsing.json_files import sound_rows
 from wdspipe.sources.parsing.text_files import suffix_of
 from wdspipe.sources.splits import files_meant
 from wdspipe.sources.tables.columnar import Parquet
 from wdspipe.sources.tables.open_images import OpenImages
-from wdspipe.sources.tables.table import Table
+from wdspipe.sources.tables.table import Table, TableFile
 from wdspipe.sources.videos import with_videos_lifted
 
 _PEEKED_FILES = 50
@@ -50,30 +51,24 @@ class Archives(Layout):
     """Annotations whose images lie in archives. `0.csv` goes with `0.tar`, and a table of another name with all."""
 
     name = "archives"
-    priority = CONTAINER
     reads = Table.reads
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(self) -> bool:
         """Shards, whose images have captions or other members beside them, stay shards."""
-        archives = _archives_at(path)
-        names = _first_names(archives[0]) if archives else []
+        names = _some_names(_archives_at(self.path)[:1])
         images = {name.rpartition(".")[0] for name in names if is_medium_name(name)}
         if not images or any(name.rpartition(".")[0] in images for name in names if not is_medium_name(name)):
             return False
-        pairs = cls(path, options).pairs[:1]
         return any(
-            _names_any(table, _some_names(held)) and not (path.is_dir() and _has_loose_images(table))
-            for table, held in pairs
-            if isinstance(table, Table)
+            _names_any(table, _some_names(held)) and not (self.path.is_dir() and _has_loose_images(table))
+            for table, held in self.pairs[:1]
         )
 
     @classmethod
     def over(cls, container: Layout) -> "Archives | None":
         """An annotation file, with archives as `--images`, or a table whose images are only in those beside it."""
         archives = [Path(name) for name in container.options.images if os.path.isfile(name)]
-        names_images = isinstance(container, ConversationFile) or getattr(container, "needs_images", False)
-        if not archives and names_images and isinstance(container, RowLayout) and not container.options.images:
+        if isinstance(container, ConversationFile | TableFile) and not container.options.images:
             archives = _archives_beside(container.path)
             if archives and (_has_loose_images(container) or not _names_any(container, _some_names(archives))):
                 return None
@@ -145,13 +140,13 @@ class Archives(Layout):
             left_out.update(f"{suffix} files in archives that no row names" for suffix in images.unused_suffixes())
         self.account.left_out |= left_out
 
-    def _tables(self, paths: Sequence[Path]) -> list[Table]:
-        tables: list[Table] = []
+    def _tables(self, paths: Sequence[Path]) -> list[Layout]:
+        tables: list[Layout] = []
         for path in paths:
             with suppress(DataError):
-                kinds = () if Coco.detect(path, self.options) else (Parquet, OpenImages, Table)
-                if kind := next((kind for kind in kinds if kind.detect(path, self.options)), None):
-                    tables.append(open_for_split(kind, path, path.name, self.options))
+                kinds = () if Coco(path, self.options).fits() else (Parquet, OpenImages, TableFile)
+                opened = (kind(path, self.options) for kind in kinds)
+                tables += islice((table.for_split(path.name) for table in opened if table.fits()), 1)
         return tables
 
 
@@ -254,26 +249,23 @@ def _files_in(archive: Path, stack: ExitStack, *, names_only: bool = False) -> I
             yield file._replace(name=name)
 
 
-def _first_names(archive: Path) -> list[str]:
-    names: list[str] = []
-    with suppress(*_DAMAGE), ExitStack() as stack:
-        names.extend(file.name for file in islice(_files_in(archive, stack, names_only=True), _PEEKED_FILES))
-    return names
-
-
 def _some_names(archives: Sequence[Path]) -> list[str]:
-    return [name for archive in archives[:_PEEKED_ARCHIVES] for name in _first_names(archive)]
+    names: list[str] = []
+    for archive in archives[:_PEEKED_ARCHIVES]:
+        with suppress(*_DAMAGE), ExitStack() as stack:
+            names.extend(file.name for file in islice(_files_in(archive, stack, names_only=True), _PEEKED_FILES))
+    return names
 
 
 def _of_split(split: str | None, paths: list[Path]) -> list[Path]:
     return files_meant(split, {path: path.name for path in paths})
 
 
-def _names_in(table: RowLayout) -> Iterator[str]:
+def _names_in(table: Layout) -> Iterator[str]:
     """The cells that may name an image, row by row."""
     with suppress(DataError):
-        for row in table.rows():
-            for column, value in () if isinstance(row, Rejected) else row[1].items():
+        for row in sound_rows(table.rows()) if isinstance(table, RowLayout) else ():
+            for column, value in row.items():
                 cells = (str(cell) for cell in items_in(value) if isinstance(cell, str | int) and not is_url(cell))
                 yield from (cell for cell in cells if is_medium_name(cell) or _holds_names(column))
 
@@ -283,13 +275,13 @@ def _holds_names(column: str) -> bool:
     return bool(match([column], IMAGE_FILES))
 
 
-def _names_any(table: RowLayout, files: Sequence[str]) -> bool:
+def _names_any(table: Layout, files: Sequence[str]) -> bool:
     names = {_folded(name).rpartition("/")[2] for name in files if is_medium_name(name)}
     names |= {name.rpartition(".")[0] for name in names}
     return bool(names) and any(_folded(name).rpartition("/")[2] in names for name in _names_in(table))
 
 
-def _has_loose_images(table: RowLayout) -> bool:
+def _has_loose_images(table: Layout) -> bool:
     """Photos may lie beside their own backup."""
     for name in islice(_names_in(table), _PEEKED_FILES):
         with suppress(BadSample):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from wdspipe.errors import UsageError
 from wdspipe.samples.dialects.videos import video_fields
@@ -21,14 +21,13 @@ from wdspipe.shards.tables.member_map import KEY
 from wdspipe.shards.tables.roles import ColumnRoles, Schema, decoded_json
 from wdspipe.shards.tables.shard import TableShard
 from wdspipe.sources.base import SPLITS, Options, Record, Rejected
-from wdspipe.sources.layout import LOOSE_FILES, USUAL_STEMS, Layout, without
+from wdspipe.sources.layout import USUAL_STEMS, without
 from wdspipe.sources.layouts.folder import ImageFolder
 from wdspipe.sources.layouts.shards import Shards
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows
+from wdspipe.sources.parsing.json_files import TableRow, TableRows
 from wdspipe.sources.splits import SplitsApart, splits_meant
 from wdspipe.sources.stored import Stored, stored_samples
-from wdspipe.sources.tables.columns import names_in
-from wdspipe.sources.tables.table import Outline, Table
+from wdspipe.sources.tables.table import Table
 
 _TEXT_IN_BYTES = set(
     map(roles.folded, (*roles.CAPTIONS, *roles.LABELS, *set(roles.IMAGE_FILES).difference(roles.IMAGE_BYTES), "json"))
@@ -57,21 +56,12 @@ class Parquet(Stored, Table):
 
     name = "parquet"
     suffixes: ClassVar[tuple[str, ...]] = (".parquet",)
-    needs_images = False
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return path.is_file() and bool(PARQUET_NAME.search(path.name))
+    def fits(self) -> bool:
+        return self.path.is_file() and bool(PARQUET_NAME.search(self.path.name))
 
-    @classmethod
-    def annotates(cls, path: Path, options: Options) -> bool:
-        return path.stem.lower() in USUAL_STEMS and super().annotates(path, options)
-
-    @classmethod
-    def over(cls, container: Layout) -> "Layout | None":
-        """A list or a selection of shards may prove to be of parquet or MDS."""
-        is_table = cls is Parquet and isinstance(container, Shards) and _are_tables(container.shards)
-        return open_stored(container.location, container.options) if is_table else None
+    def annotates(self) -> bool:
+        return self.path.stem.lower() in USUAL_STEMS and super().annotates()
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -103,19 +93,10 @@ class Parquet(Stored, Table):
             yield record
 
     @cached_property
-    def outline(self) -> Outline:
-        leading = leading_rows(self.rows())
-        names = dict.fromkeys([*self._schema.types, *(name for row in leading for name in names_in(row))])
-        if any(shard.joined for shard in self.shards) and roles.match(names, roles.CAPTIONS):
-            names["txt"] = None  # A selection may replace captions in any row.
-        unused = {KEY, "__url__", "json", *self._binary}
-        return Outline([name for name in names if name not in unused], self.count(), leading, self._schema)
-
-    @cached_property
-    def image_columns(self) -> list[str]:
-        """The columns that hold the images themselves."""
-        asked = self.options.image_column
-        return ColumnRoles.of(self._schema).images if asked is None else roles.match(self._schema.binary, [asked])[:1]
+    def names(self) -> list[str]:
+        names = [name for name in super().names if name not in (KEY, "__url__", "json", *self._binary)]
+        is_joined = any(shard.joined for shard in self.shards)  # A selection may replace captions in any row.
+        return list(dict.fromkeys([*names, "txt"])) if is_joined and roles.match(names, roles.CAPTIONS) else names
 
     @cached_property
     def _pieces(self) -> tuple[list[Path], bool]:
@@ -125,26 +106,28 @@ class Parquet(Stored, Table):
     def _suffix_for(self, column: str) -> str:
         """The member that a column of bytes becomes."""
         suffix = re.sub(r"[^a-z0-9_.-]", "_", column.lower()).lstrip("_.") or "bin"
-        if declared := self._schema.suffixes.get(column):
+        if declared := self.schema.suffixes.get(column):
             return f"{suffix}.{declared}"
         return f"other.{suffix}" if suffix in IMAGE_SUFFIXES else suffix
 
     def _rows_with_schemas(self) -> Iterator[tuple[tuple[str, TableRow] | Rejected, Schema]]:
         for shard in self.shards:
-            table = cast(TableShard, shard.whole).rows()
+            if not isinstance(shard.whole, TableShard):
+                raise UsageError(f"{shard.label} is neither parquet nor MDS")
+            table = shard.whole.rows()
             chosen = SelectedShard(table, shard.choice) if isinstance(shard, SelectedShard) else table
             for entry in stored_samples(chosen):
                 yield entry if isinstance(entry, Rejected) else (entry[0], _row(entry[1], table.schema)), table.schema
 
     @cached_property
-    def _schema(self) -> Schema:
+    def schema(self) -> Schema:
         """That of the first file with a row."""
         return next((schema for row, schema in self._rows_with_schemas() if not isinstance(row, Rejected)), Schema())
 
     @cached_property
     def _binary(self) -> list[str]:
         """Columns of bytes that are neither the image nor text, such as masks and latents. They become members."""
-        binary, options = self._schema.binary, self.options
+        binary, options = self.schema.binary, self.options
         named = filter(None, (options.caption_column, options.label_column, options.phrase_column))
         used = {*self.image_columns, *roles.match(binary, [*_TEXT_IN_BYTES, *named])}
         return [name for name in binary if name not in used and name not in video_fields(binary)]
@@ -153,23 +136,18 @@ class Parquet(Stored, Table):
 class ParquetFolder(Parquet):
     """Parquet files below a folder. Those beside img2dataset's folders of images have only their URLs."""
 
-    priority = LOOSE_FILES
     suffixes = ()
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        if not (path.is_dir() and parquet_pieces(path, options.split)[0]):
-            return False
-        return bool(cls(path, options).image_columns) or not ImageFolder.detect(path, options)
+    def fits(self) -> bool:
+        return bool(self._pieces[0]) and (bool(self.image_columns) or not ImageFolder(self.path, self.options).fits())
 
 
 class Mds(Parquet):
     name = "mds"
     suffixes = ()
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        index = path if path.name == "index.json" else path / "index.json"
+    def fits(self) -> bool:
+        index = self.path if self.path.name == "index.json" else self.path / "index.json"
         if not index.is_file():
             return False
         with index.open("rb") as file:
@@ -179,7 +157,7 @@ class Mds(Parquet):
 def open_stored(location: str, options: Options) -> Shards | Parquet:
     """Shards in whichever format they prove to have."""
     find_holes(shards := locate(location, options.storage))
-    layout = Shards if not _are_tables(shards) else Mds if MDS_NAME.search(shards[0].name) else Parquet
+    layout = Shards if not are_tables(shards) else Mds if MDS_NAME.search(shards[0].name) else Parquet
     source: Shards | Parquet = layout(location, options)
     source.shards = shards
     return source
@@ -199,5 +177,5 @@ def _row(stored: TableRow, schema: Schema) -> TableRow:
     return (fields if isinstance(fields, dict) else {"json": fields}) | row
 
 
-def _are_tables(shards: list[Shard]) -> bool:
+def are_tables(shards: list[Shard]) -> bool:
     return isinstance(shards[0].whole, TableShard)

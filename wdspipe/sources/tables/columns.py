@@ -42,11 +42,8 @@ def names_in(row: Mapping[str, Any]) -> Iterator[str]:
 class Columns:
     """The role of each column, from the user's options or else from the usual names."""
 
-    def __init__(self, names: Sequence[str], options: Options, origin: str, schema: Schema | None = None) -> None:
-        self.names = names
-        self.origin = origin
-        self._options = options
-        schema = schema or Schema()
+    def __init__(self, names: list[str], leading: list[TableRow], options: Options, origin: str, schema: Schema):
+        self.names, self.leading, self.options, self.origin = names, leading, options, origin
         usual, classes = ColumnRoles.of(schema, names), schema.classes
         self._types = schema.types
         self.images = self._choose(options.image_column, list(dict.fromkeys(usual.images + usual.image_names)))
@@ -56,7 +53,7 @@ class Columns:
         plain = match(self.images, roles.IMAGE_FIELDS)
         together = usual.images or plain + roles.numbered_images(self.images)
         self._together = [name for name in together if name in self.images]
-        self._choose_boxes(options)
+        self._choose_boxes()
         self._classes = options.class_names or next(filter(None, map(classes.get, self.phrases + self.labels)), ())
         # Beside `x` and `y`, `width` and `height` are the box's.
         others = set(names).difference(self.corners, *(_corner_columns(names) if self.corners else ()))
@@ -68,8 +65,9 @@ class Columns:
         self._consumed -= set(_holders_of_corners(names)) if self.phrases and "." in self.phrases[0] else set()
         self._box_notes: dict[str, int] = {}
         self.has_classes = bool(self.labels) and (bool(options.label_column) or not (self.captions or self.boxes))
+        self.is_described = bool(self.captions or self.boxes or self.has_classes)
         if self.boxes:
-            self._check_boxes(options)
+            self._check_boxes()
         elif options.box_format:
             raise UsageError(f"{origin} has no column of boxes: name it with --box-column ({self.listed()})")
 
@@ -85,9 +83,11 @@ class Columns:
     def label_in(self, row: TableRow) -> Any:
         return _first(row, self.labels)[1]
 
-    def use_classes(self, labels: Iterable[Any]) -> list[str]:
+    def labels_in(self, rows: Iterable[TableRow]) -> set[str]:
+        return {str(label).strip() for label in map(self.label_in, rows) if label is not None}
+
+    def use_classes(self, words: set[str]) -> list[str]:
         """Number the classes in sorted order, if they are given as words. Gives any that differ only in spelling."""
-        words = {str(label).strip() for label in labels if label not in (None, "")}
         if not self._classes and not all(word.removeprefix("-").isdecimal() for word in words):
             self._classes = sorted(words)
         spellings = {word: folded_name(word).strip(" .") for word in words}
@@ -123,12 +123,12 @@ class Columns:
             record = Record(image=image, caption=caption, info=info, label=label)
             yield self._with_boxes(record, [row]) if self.boxes else record
 
-    def has_row_for_each_box(self, leading: Sequence[TableRow]) -> bool:
+    def has_row_for_each_box(self) -> bool:
         """If so, the rows of one image belong together wherever they stand."""
-        if self.captions or not (self.boxes and self.images and any(map(self._has_one_box, leading))):
+        if self.captions or not (self.boxes and self.images and any(map(self._has_one_box, self.leading))):
             return False
         # Gathering rows copies them, which with the images inside is only worth it where some are seen to repeat.
-        images = list(map(self.image_key, leading))
+        images = list(map(self.image_key, self.leading))
         return not any(isinstance(image, bytes) for image in images) or len(set(images)) < len(images)
 
     def image_key(self, row: TableRow) -> bytes | str | None:
@@ -145,8 +145,9 @@ class Columns:
         is_flat = isinstance(box, list | tuple) and not any(isinstance(item, list | tuple | dict) for item in box)
         return bool(self.corners) or (is_flat and len(box) == 4) or isinstance(box, str)
 
-    def joined(self, image: Any, rows: Sequence[TableRow]) -> Record:
+    def joined(self, rows: Sequence[TableRow]) -> Record:
         """One record of rows that each give a box on the same image. What they say of their boxes becomes lists."""
+        image, rows = self.image_in(rows[0])[0][0], [self.image_in(row)[1] for row in rows]
         infos = [self._info(row, None) for row in rows]
         of_the_image = {"image", *self._sides, *match(self.names, [roles.SPLIT])}
         names = dict.fromkeys(name for info in infos for name in info)
@@ -157,9 +158,9 @@ class Columns:
     def _info(self, row: TableRow, caption_column: str | None) -> TableRow:
         return {name: value for name, value in row.items() if name != caption_column and name not in self._consumed}
 
-    def _choose_boxes(self, options: Options) -> None:
+    def _choose_boxes(self) -> None:
         """Boxes lie in a column, in four, or in a column's objects beside their own spans or phrases."""
-        names, asked = self.names, options.box_column
+        names, options, asked = self.names, self.options, self.options.box_column
         self.boxes = self._choose(asked, [*BOX_COLUMNS, *(f"objects.{name}" for name in BOX_COLUMNS)])
         self.corners: list[str] = []
         if asked and "," in asked and not match(names, [asked]):
@@ -185,7 +186,7 @@ class Columns:
             elif not self.captions:
                 self.phrases = choose(None, _BOX_LABELS, _BOX_LABELS)
 
-    def _check_boxes(self, options: Options) -> None:
+    def _check_boxes(self) -> None:
         """Refuse boxes whose convention, or whose words, would be a guess."""
         if not self._box_format and not self._formats:
             if folded(self.boxes[0]) != "objects.bbox":
@@ -196,13 +197,10 @@ class Columns:
                 )
             self._box_format = "xywh"
             self._box_notes = {"samples whose objects.bbox was read as xywh in pixels (see --box-format)": 1}
-        if not (self.captions or self.phrases or options.phrase_column == ""):
-            used = {*self.images, *self.boxes, *(name.partition(".")[0] for name in self.boxes)}
-            others = [
-                name
-                for name in self.names
-                if name not in used and name.partition(".")[0] not in self.boxes + self.images
-            ]
+        if not (self.captions or self.phrases or self.options.phrase_column == ""):
+            read = {*self.images, *self.boxes}
+            used = read | {name.partition(".")[0] for name in self.boxes}
+            others = [name for name in self.names if name not in used and name.partition(".")[0] not in read]
             if likely := [name for name in others if not _NEVER_A_PHRASE.fullmatch(folded(name))]:
                 raise UsageError(
                     f"{self.origin} does not say which column names its boxes: pass --phrase-column with one of "
@@ -250,7 +248,7 @@ class Columns:
 
     def _check_box_fields(self, row: TableRow) -> None:
         """Of the row itself, of the objects that hold its boxes, and of boxes whose numbers have names."""
-        check_box(turns_in(row), "", self._options)
+        check_box(turns_in(row), "", self.options)
         holder = self.boxes[0].partition(".")[0]
         read = " ".join(name.rpartition(".")[2] for name in (*self.boxes, *self.phrases[:1], *self._spans))
         for one in _objects_in(listed(row.get(holder)), self.boxes[0].rpartition(".")[2]):
@@ -259,7 +257,7 @@ class Columns:
             rest = {field: value for field, value in one.items() if not (field in _INNER_PHRASES and _is_index(value))}
             if isinstance(name, list):
                 rest = {field: value for field, value in rest.items() if value != name}
-            check_box(rest, f"{read} {_BOX_FIELDS}", self._options, name)
+            check_box(rest, f"{read} {_BOX_FIELDS}", self.options, name)
 
     def _with_boxes(self, record: Record, rows: Sequence[TableRow]) -> Record:
         phrases: list[Any] = []
@@ -299,10 +297,8 @@ class Columns:
         names = [self._class_name(phrase) for phrase in phrases]
         if record.caption is None:
             record.caption, record.spans = list_names(names)
-            record.notes = {
-                **record.notes,
-                "boxes named by a number (see --class-names)": sum(map(str.isdecimal, names)),
-            }
+            numbered = sum(map(str.isdecimal, names))
+            record.notes = {**record.notes, "boxes named by a number (see --class-names)": numbered}
         else:
             record.spans = list(map(Phrase, names))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from wdspipe.errors import BadSample
 from wdspipe.shards.tables.roles import bytes_or_path, images_in, listed
-from wdspipe.sources.base import Options, Record, Rejected
+from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.layout import Layout, RowLayout, id_of, required_caption, stated_size, without
 from wdspipe.sources.layouts.shards import Shards
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, is_json, leading_rows
@@ -25,9 +25,8 @@ class Grit(RowLayout):
     remote = True
     reads = RowLayout.reads | {"span_column", "box_format"}
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
-        return any(name in row for name in _LISTS)
+    def fits(self) -> bool:
+        return any(name in self.first_row for name in _LISTS)
 
     @classmethod
     def over(cls, container: Layout) -> "Grit | None":
@@ -41,7 +40,7 @@ class Grit(RowLayout):
 
     @cached_property
     def stored(self) -> Shards | Parquet | None:
-        if self.path.is_file() and not Parquet.detect(self.path, self.options) and is_json(self.path):
+        if self.path.is_file() and not Parquet(self.path).fits() and is_json(self.path):
             return None
         return open_stored(self.location, self.options)
 

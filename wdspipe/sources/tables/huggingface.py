@@ -8,13 +8,11 @@ from typing import Any, TypeVar
 
 from wdspipe.errors import UsageError, require
 from wdspipe.shards.tables.parquet import schema_of
-from wdspipe.shards.tables.roles import SPLIT, is_file_struct, match
+from wdspipe.shards.tables.roles import SPLIT, Schema, is_file_struct, match
 from wdspipe.sources.base import Options, digest_of
-from wdspipe.sources.layout import CONTAINER
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows
+from wdspipe.sources.parsing.json_files import TableRow, TableRows
 from wdspipe.sources.splits import SplitsApart, splits_meant
-from wdspipe.sources.tables.columns import names_in
-from wdspipe.sources.tables.table import Outline, Table
+from wdspipe.sources.tables.table import Table
 from wdspipe.storage import urls
 from wdspipe.storage.failures import translate
 from wdspipe.storage.retry import retry
@@ -23,26 +21,22 @@ T = TypeVar("T")
 
 PREFIX = "hf:"
 
-_SAVED = ("state.json", "dataset_dict.json")
-
 
 class HuggingFace(Table):
     """`given` is a `Dataset`, `IterableDataset` or dictionary of them from the caller, whose paths are trusted."""
 
     name = "huggingface"
-    priority = CONTAINER
     suffixes = ()
     remote = True
-    needs_images = False
 
     def __init__(self, location: str | os.PathLike[str], options: Options, given: Any = None) -> None:
         super().__init__(os.fspath(location).removeprefix(PREFIX), options)
         self._given = given
         self._has_split = True
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        return (path / _SAVED[1]).is_file() or ((path / _SAVED[0]).is_file() and (path / "dataset_info.json").is_file())
+    def fits(self) -> bool:
+        is_one = (self.path / "state.json").is_file() and (self.path / "dataset_info.json").is_file()
+        return is_one or (self.path / "dataset_dict.json").is_file()
 
     def rows(self) -> TableRows:
         """A stream that dies is opened again, and goes on after the rows that it has given."""
@@ -66,14 +60,17 @@ class HuggingFace(Table):
 
     def is_split_already(self) -> bool:
         is_given_alone = self._given is not None and not isinstance(self._given, dict)
-        return not self._split_column if is_given_alone else self._has_split
+        return not self.split_column if is_given_alone else self._has_split
 
     def files(self) -> list[Path]:
         """A saved dataset is all of its folder."""
-        return list(self.path.rglob("*")) if self.location and self.detect(self.path, self.options) else []
+        return list(self.path.rglob("*")) if self.location and self.fits() else []
+
+    def count(self) -> int | None:
+        return len(self._dataset) if hasattr(self._dataset, "__len__") else None
 
     def fingerprint(self) -> str:
-        return digest_of([*self.outline.names, str(self.outline.count)])
+        return digest_of([*self.names, str(self.count())])
 
     def image_folders(self) -> list[Path]:
         """Rows may name files that the library has downloaded."""
@@ -83,11 +80,8 @@ class HuggingFace(Table):
         return [*own, *map(Path, (HF_HUB_CACHE, HF_HOME, self._library.config.HF_DATASETS_CACHE))]
 
     @cached_property
-    def outline(self) -> Outline:
-        leading, features = leading_rows(self.rows()), self._dataset.features or None
-        names = dict.fromkeys([*(features or ()), *(name for row in leading for name in names_in(row))])
-        count = len(self._dataset) if hasattr(self._dataset, "__len__") else None
-        return Outline(list(names), count, leading, features and schema_of(features.arrow_schema))
+    def schema(self) -> Schema:
+        return schema_of(self._dataset.features.arrow_schema) if self._dataset.features else Schema()
 
     @property
     def _label(self) -> str:
@@ -128,7 +122,7 @@ class HuggingFace(Table):
     def _load(self) -> Any:
         if self._given is not None:
             return self._given
-        if self.detect(self.path, self.options):
+        if self.fits():
             return self._library.load_from_disk(str(self.path))
         load = partial(self._library.load_dataset, self._label, self.options.subset, streaming=self.options.streaming)
         try:

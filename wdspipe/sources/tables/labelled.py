@@ -8,34 +8,29 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 
 from wdspipe.errors import BadSample
 from wdspipe.samples.dialects.fields import flag_in
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.tables.roles import CAPTIONS, LABELS, match
-from wdspipe.sources.base import Options, Record, Rejected
-from wdspipe.sources.layout import TABLE, RowLayout, head_of, text_of, without
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows
+from wdspipe.sources.base import Record, Rejected
+from wdspipe.sources.layout import RowLayout, text_of, without
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, sound_rows
 from wdspipe.sources.parsing.text_files import open_text
-from wdspipe.sources.tables.table import Table
+from wdspipe.sources.tables.table import TableFile
 
 _LINE = re.compile(r"(?P<image>.+?\.\w{2,4}) +(?P<labels>-?\d{1,9}( +-?\d{1,9})*|[^\s\d,;|][^\s,;|]*)")
 
 
 class LabelledImages(RowLayout):
     name = "labels"
-    priority = TABLE
     reads = RowLayout.reads | {"class_names"}
     read_fields = "labels class"
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
+    def fits(self) -> bool:
+        options = self.options
         named = options.caption_column, options.label_column, options.box_column, options.image_column, options.question
-        if not path.is_file() or any(name is not None for name in named):
-            return False
-        source = cls(path, options)
-        return source._is_lines or len(source._flag_columns) > 1
+        return self.path.is_file() and set(named) == {None} and (self._is_lines or len(self._flag_columns) > 1)
 
     def rows(self) -> TableRows:
         """Each has `image` and a list of `labels`."""
@@ -80,23 +75,23 @@ class LabelledImages(RowLayout):
     @cached_property
     def _is_lines(self) -> bool:
         """Four numbers may be a box, so a line that has as many must have only labels of other lengths near it."""
-        lines = list(islice(filter(str.strip, head_of(self.path, self.options).split("\n")), 5))
+        lines = list(islice(filter(str.strip, self.head(self.path).split("\n")), 5))
         found = [one for line in lines if (one := _LINE.fullmatch(line.strip())) and is_image_name(one["image"])]
         return 2 * len(found) > len(lines) and min(len(one["labels"].split()) for one in found) < 4
 
     @cached_property
-    def _table(self) -> Table:
-        return Table(self.path, self.options)
+    def _table(self) -> TableFile:
+        return TableFile(self.path, self.options)
 
     @cached_property
     def _image_column(self) -> str:
-        cells = (cell for row in leading_rows(self._table.rows(), 5) for cell in row.items())
+        cells = (cell for row in self._table.leading[:5] for cell in row.items())
         return next((name for name, value in cells if is_image_name(str(value).strip())), "")
 
     @cached_property
     def _flag_columns(self) -> list[str]:
         """The columns of 0 and 1, where they are most of a table that has no captions or classes of its own."""
-        rows = leading_rows(self._table.rows()) if self._image_column else []
+        rows = self._table.leading if self._image_column else []
         names = [name for name in dict.fromkeys(name for row in rows for name in row) if name != self._image_column]
         flags = [name for name in names if _holds_flags([row.get(name) for row in rows])]
         flags = [name for name in flags if name[0] != "#" and not match([name], ["id", "index", "fold"])]
@@ -104,7 +99,7 @@ class LabelledImages(RowLayout):
 
     @cached_property
     def _label_lists(self) -> set[tuple[str, ...]]:
-        return {tuple(entry[1]["labels"]) for entry in self.rows() if not isinstance(entry, Rejected)}
+        return {tuple(row["labels"]) for row in sound_rows(self.rows())}
 
     @cached_property
     def _has_several(self) -> bool:
@@ -116,11 +111,8 @@ class LabelledImages(RowLayout):
         if not self._is_lines:
             return [name.strip() for name in self._flag_columns]
         words = {label for labels in self._label_lists for label in labels}
-        return (
-            []
-            if all(word.removeprefix("-").isdecimal() for word in words)
-            else list(self.options.class_names) or sorted(words)
-        )
+        are_numbers = all(word.removeprefix("-").isdecimal() for word in words)
+        return [] if are_numbers else list(self.options.class_names) or sorted(words)
 
 
 def _holds_flags(cells: list[object]) -> bool:

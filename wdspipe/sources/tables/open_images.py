@@ -10,28 +10,25 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.shards.tables.roles import match
 from wdspipe.sources.annotated.objects import CROWDS
 from wdspipe.sources.base import SPLITS, Options, Record, folders_named
-from wdspipe.sources.layout import ANNOTATIONS
 from wdspipe.sources.parsing.delimited import split_rows
-from wdspipe.sources.parsing.json_files import TableRow, leading_rows
+from wdspipe.sources.parsing.json_files import TableRow
 from wdspipe.sources.parsing.text_files import open_text, suffix_of
-from wdspipe.sources.tables.table import Table
+from wdspipe.sources.tables.table import TableFile
 
 _COLUMNS = ("ImageID", "LabelName", "XMin", "XMax", "YMin", "YMax")
 _CODE = re.compile(r"/[mg]/[\w-]+")
 _DESCRIPTIONS = re.compile(r".*class(es|.?descriptions|.?names).*\.csv", re.IGNORECASE)
 
 
-class OpenImages(Table):
+class OpenImages(TableFile):
     name = "openimages"
     read_fields = "IsGroupOf LabelCode"
-    priority = ANNOTATIONS
 
     def __init__(self, location: str | Path, options: Options) -> None:
         super().__init__(location, replace(options, box_format=options.box_format or "xyxy-fraction"))
 
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        rows = leading_rows(Table(path, options).rows(), 10) if path.is_file() and options.box_column != "" else []
+    def fits(self) -> bool:
+        rows = self.leading[:10] if self.path.is_file() and self.options.box_column != "" else []
         return any(len(match(row, _COLUMNS)) == len(_COLUMNS) for row in rows)
 
     def files(self) -> list[Path]:
@@ -45,15 +42,15 @@ class OpenImages(Table):
         near = [found for place in (folder, folder.parent) for found in folders_named(place, "images", "data", *splits)]
         return [folder, *near, *(found for place in near for found in folders_named(place, *splits))]
 
-    def parse_boxes(self, rows: Sequence[TableRow], *, joined: bool) -> Iterator[Record]:
+    def parse_boxes(self, rows: Sequence[TableRow], joined: bool) -> Iterator[Record]:
         """A box round a group of things is a crowd, as in COCO."""
         is_group = [any(_is_set(row[name]) for name in self._group_column if name in row) for row in rows]
         single = [row for row, crowd in zip(rows, is_group, strict=True) if self.options.keep_crowds or not crowd]
         if not single:
             raise BadSample("no box", "it has only crowds (see --keep-crowds)")
-        for record in super().parse_boxes([self._spelled(row) for row in single], joined=True):
-            record.notes = {**record.notes, CROWDS: len(rows) - len(single)}
-            yield record
+        record = self.columns.joined([self._spelled(row) for row in single])
+        record.notes = {**record.notes, CROWDS: len(rows) - len(single)}
+        yield record
 
     def _spelled(self, row: TableRow) -> TableRow:
         """The row with a name for its code: from the descriptions, or else from a column such as `Class`."""
@@ -67,7 +64,7 @@ class OpenImages(Table):
 
     @cached_property
     def _group_column(self) -> list[str]:
-        return match(self.outline.names, ["IsGroupOf"])
+        return match(self.names, ["IsGroupOf"])
 
     @cached_property
     def _descriptions(self) -> list[Path]:

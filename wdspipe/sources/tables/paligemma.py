@@ -8,10 +8,10 @@ from pathlib import Path
 
 from wdspipe.errors import BadSample
 from wdspipe.samples.box_styles import box_style
-from wdspipe.sources.base import Options, Record, Rejected
+from wdspipe.sources.base import Options, Record
 from wdspipe.sources.layout import RowLayout, required_caption, text_of, without
 from wdspipe.sources.layouts.conversations import conversation_record
-from wdspipe.sources.parsing.json_files import TableRow
+from wdspipe.sources.parsing.json_files import TableRow, sound_rows
 from wdspipe.sources.phrases import list_names
 
 _STYLE = box_style("paligemma")
@@ -29,9 +29,8 @@ class PaliGemmaLines(RowLayout):
     def __init__(self, location: str | Path, options: Options) -> None:
         super().__init__(location, replace(options, box_style=options.box_style or _STYLE.name))
 
-    @classmethod
-    def fits(cls, row: TableRow, options: Options) -> bool:
-        return options.caption_column is None and row.keys() >= {"image", "prefix", "suffix"}
+    def fits(self) -> bool:
+        return self.options.caption_column is None and self.first_row.keys() >= {"image", "prefix", "suffix"}
 
     def parse(self, row: TableRow) -> Iterator[Record]:
         image, info = text_of(row["image"]), without(row, "image", "suffix")
@@ -48,8 +47,8 @@ class PaliGemmaLines(RowLayout):
     def _task(self) -> re.Pattern[str] | None:
         """The pattern that every prefix fits."""
         fitting = [_FINDING, _CAPTIONING]
-        for row in self.rows():
-            if not isinstance(row, Rejected) and isinstance(prefix := row[1].get("prefix"), str):
+        for row in sound_rows(self.rows()):
+            if isinstance(prefix := row.get("prefix"), str):
                 fitting = [task for task in fitting if task.fullmatch(prefix)]
         return next(iter(fitting), None)
 

@@ -33,25 +33,24 @@ class Questions:
             raise UsageError(f"{option} names the column {name!r}, but {source.path.name} has only {held}")
 
         try:
-            pieces = list(Formatter().parse(template))
+            lines = [list(Formatter().parse(line)) for line in template.split("\n")]
         except ValueError as error:
             raise UsageError(f"--question cannot be filled: {error}; write {{{{ for {{") from None
-        if any(spec or conversion for _, _, spec, conversion in pieces):
+        if any(spec or conversion for line in lines for _, _, spec, conversion in line):
             raise UsageError("--question takes only {COLUMN} between braces; write {{ for {")
         if template in names:
             raise UsageError(f"--question is a template: for that column, write '{{{template}}}'")
-        self._pieces = [(text, name if name is None else column("--question", name)) for text, name, _, _ in pieces]
-        self._asked = [name for _, name in self._pieces if name]
+        self._lines = [
+            [(text, "" if name is None else column("--question", name)) for text, name, _, _ in line] for line in lines
+        ]
+        self._asked = [name for line in self._lines for _, name in line if name]
         self._answer = column("--answer", answer)
         # Where this column holds a list, each of its questions has its own answer.
         self._questions = next((name for name in self._asked if _QUESTIONS.fullmatch(folded(name))), None)
 
         # Choices that the question leaves out still say what an answer's number means.
-        lists = [
-            name
-            for name in names
-            if name != self._questions and any(_choices_in(cell_of(row, name)) for row in leading)
-        ]
+        others = (name for name in names if name != self._questions)
+        lists = [name for name in others if any(_choices_in(cell_of(row, name)) for row in leading)]
         named = [name for name in lists if CHOICES.fullmatch(folded(name))]
         shown = [name for name in (*named, *lists) if name in self._asked]
         self._choices = next(iter(shown + named), None)
@@ -80,23 +79,17 @@ class Questions:
         words_asked = [name for name in self._asked if name != self._choices]
         if words_asked and not any(is_filled(cell_of(row, name)) for name in words_asked):
             raise BadSample("no question", f"its {words_asked[-1]} is empty")
-        lines: list[list[str]] = [[]]
-        cells: list[list[bool]] = [[]]
-        for text, name in self._pieces:
-            for number, words in enumerate(text.split("\n")):
-                if number:
-                    lines.append([])
-                    cells.append([])
-                lines[-1].append(words)
-            if name:
-                cells[-1].append(is_filled(cell := cell_of(row, name)))
+        lines = []
+        for pieces in self._lines:
+            line, filled = "", [is_filled(cell_of(row, name)) for _, name in pieces if name]
+            for text, cell in ((text, name and cell_of(row, name)) for text, name in pieces):
+                line += text
                 if choices := _choices_in(cell):
-                    before = "".join(lines[-1]).rstrip()
-                    lines[-1] = [before and before + "\n", "\n".join(map(_lettered, choices.items()))]
+                    line = "\n".join(filter(None, [line.rstrip(), *map(_lettered, choices.items())]))
                 elif is_filled(listed(cell)):
-                    lines[-1].append(_text(cell))
-        kept = ("".join(line) for line, filled in zip(lines, cells, strict=True) if any(filled) or not filled)
-        return "\n".join(kept).strip()
+                    line += _text(cell)
+            lines += [line] if any(filled) or not filled else []
+        return "\n".join(lines).strip()
 
     def _answers(self, row: TableRow) -> list[str]:
         cell = cell_of(row, self._answer)

@@ -1,12 +1,10 @@
-"""A table with a column of images: CSV, TSV, JSON lines, a JSON array, or JSON keyed by their names."""
+"""Tables: rows that become records by the roles of their columns."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.samples.dialects.rows import has_turns
@@ -15,16 +13,15 @@ from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.tables import roles
 from wdspipe.shards.tables.roles import ColumnRoles, Schema, match
-from wdspipe.sources.base import SPLITS, Options, Record, Rejected
+from wdspipe.sources.base import SPLITS, Record, Rejected
 from wdspipe.sources.gathering import gathered
 from wdspipe.sources.image_paths import is_url
-from wdspipe.sources.layout import COLUMN_OPTIONS, TABLE, RowLayout, parsed, parsed_rows, without
+from wdspipe.sources.layout import COLUMN_OPTIONS, RowLayout, parsed, parsed_rows, without
 from wdspipe.sources.layouts.conversations import conversation_record
 from wdspipe.sources.parsing.cells import NumberColumns, number_in
 from wdspipe.sources.parsing.delimited import MainColumn, Shape
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, sound_rows
 from wdspipe.sources.parsing.tables import TextTable, read_table
-from wdspipe.sources.splits import rows_in_splits, split_column, splits_of
 from wdspipe.sources.tables.columns import Columns, names_in
 from wdspipe.sources.tables.doubts import check_described, check_questions, check_words
 from wdspipe.sources.tables.questions import Questions
@@ -37,67 +34,39 @@ _CAPTION_NUMBER = re.compile(r"#\d+$")
 """Flickr8k's token file numbers the captions of an image: `cat.jpg#0`."""
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What is known of a table before its rows are converted.
-
-    Attributes:
-        numbers: the columns of text that spell numbers.
-        fault: the first row that could not be read, to end a refusal with.
-    """
-
+class _Survey(NamedTuple):
+    rows: int
     names: list[str]
-    count: int | None
-    leading: list[TableRow]
-    schema: Schema | None = None
-    numbers: list[str] = field(default_factory=list)
-    fault: str = ""
+    columns_of_numbers: list[str]
 
 
 class Table(RowLayout):
-    name = "table"
-    priority = TABLE
+    """A subclass gives the `rows`, and the `schema` if its files have one."""
+
     reads = COLUMN_OPTIONS | {"split", "box_style"}
-    needs_images = True
-
-    @classmethod
-    def detect(cls, path: Path, options: Options) -> bool:
-        rows = leading_rows(cls(path, options).rows()) if path.is_file() else []
-        wanted = [options.image_column] if options.image_column else roles.IMAGE_FILES
-        is_named = any(match(row, wanted) or _video_columns(row) for row in rows)
-        return is_named or bool(_image_column(rows)) or _lists_urls(rows)
-
-    @classmethod
-    def annotates(cls, path: Path, options: Options) -> bool:
-        """Passing over a broken `metadata.csv` would give the images without their captions."""
-        return (cls is Table and path.name.lower() in _USUAL_FILES) or super().annotates(path, options)
-
-    def rows(self) -> TableRows:
-        rows = self._text.rows() if self._text else iter(())
-        return map(_without_caption_number, rows) if self._shape and not self._shape.has_header else rows
+    needs_images = False
 
     def records(self) -> Iterator[Record | Rejected]:
-        rows = self._in_split(self.rows())
-        if parse := parser_for(self.outline.leading, self.options):
-            yield from parsed_rows(rows, lambda row: [parse(row, self)])
-            return
+        asked = self.options.split
+        # A file that is called `test` may still hold every split, as Flickr30k's on the hub does.
+        is_whole = asked and self.is_split_already() and len(set(self.split_names()).intersection(SPLITS)) < 2
+        rows = self.rows_in(None if is_whole else asked)
+        if parse := parser_for(self.leading, self.options):
+            return parsed_rows(rows, lambda row: [parse(row, self)])
         if self.options.question:
             _ = self._questions  # A fault in the template is the user's, and no row's.
-        elif self.has_turns and not match(self.outline.names, roles.TURNS):
+        elif self.has_turns and not match(self.names, roles.TURNS):
             self.account.assume("Each row is a question and its answer. For captions, pass --caption-column.")
-        if not self.has_turns:
-            columns = self.columns
-            if alike := columns.use_classes(self.class_words()):
-                self.account.assume(f"These are classes of their own, though spelled alike: {alike[:6]}.")
-            rows = self._typed(rows) if self._shape else rows
-            if columns.has_row_for_each_box(self.outline.leading):
-                yield from self._joined(rows)
-                return
-        yield from parsed_rows(rows, self.parse)
+        if self.has_turns:
+            return parsed_rows(rows, self.parse)
+        if alike := self.columns.use_classes(self.class_words()):
+            self.account.assume(f"These are classes of their own, though spelled alike: {alike[:6]}.")
+        rows = self.typed(rows)
+        return self._joined(rows) if self.columns.has_row_for_each_box() else parsed_rows(rows, self.parse)
 
     def parse(self, row: TableRow) -> Iterator[Record]:
         if self.has_turns:
-            held = self._held_images
+            held = self.image_columns
             if set(held).difference(roles.IMAGE_FIELDS) and not self.options.image_column:
                 images = roles.images_in(row, held)
                 row = {**without(row, *held), "image": images[0] if len(images) == 1 else images or None}
@@ -109,57 +78,160 @@ class Table(RowLayout):
             raise BadSample("missing video", "the row names none")
         if images and isinstance(images[0], str) and isinstance(rest.get("filepath"), str | int):
             images[0] = self._below(str(rest["filepath"]), images[0])
+        if len(images) > 1 and all(isinstance(image, str) for image in images):
+            rest = rest | {"images": images}
         for record in self.columns.records(images[0] if images else None, rest):
-            if record.info is not None and len(images) > 1:
-                names = {"images": images} if all(isinstance(image, str) for image in images) else {}
-                record.more_images, record.info = images[1:], {**record.info, **names}
-            if self._shape and not self.options.caption_column and _ROW_IN_A_CELL.search(record.caption or ""):
-                remedy = "mend a stray quote, or if the caption is right name its column with --caption-column"
-                raise BadSample("row within a caption", f"its quotes hold a line that looks like a row: {remedy}")
+            record.more_images = images[1:]
             yield record
 
-    def parse_boxes(self, rows: Sequence[TableRow], *, joined: bool) -> Iterator[Record]:
+    def parse_boxes(self, rows: Sequence[TableRow], joined: bool) -> Iterator[Record]:
         """The rows of one image. They are not `joined` in a table where no image has two."""
-        if not joined:
-            yield from self.parse(rows[0])
-            return
-        found = [self.columns.image_in(row) for row in rows]
-        yield self.columns.joined(found[0][0][0], [rest for _, rest in found])
+        yield from [self.columns.joined(rows)] if joined else self.parse(rows[0])
 
-    def count(self) -> int | None:
-        return self.outline.count
-
-    def split_names(self) -> list[str]:
-        return splits_of(self.rows(), self._split_column)
+    def typed(self, rows: TableRows) -> TableRows:
+        """The rows with their cells as the columns' roles need them."""
+        return rows
 
     def class_words(self) -> set[str]:
         """Its classes, if they are words. All rows are looked at, so that the splits number them alike."""
-        if self.has_turns or parser_for(self.outline.leading, self.options) or not self.columns.has_classes:
+        if self.has_turns or parser_for(self.leading, self.options) or not self.columns.has_classes:
             return set()
-        label_in = self.columns.label_in
-        if not any(isinstance(label_in(row), str) for row in self.outline.leading):
-            return set()
-        labels = (label_in(row[1]) for row in self.rows() if not isinstance(row, Rejected))
-        return {str(label).strip() for label in labels if label not in (None, "")}
+        has_words = any(isinstance(self.columns.label_in(row), str) for row in self.leading)
+        return self.columns.labels_in(sound_rows(self.rows())) if has_words else set()
 
     def is_split_already(self) -> bool:
         """Whether `--split` has chosen among files, so that the table needs no column of splits."""
         return False
 
     @cached_property
+    def schema(self) -> Schema:
+        return Schema()
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.schema.types, *(name for row in self.leading for name in names_in(row))]))
+
+    @cached_property
+    def image_columns(self) -> list[str]:
+        """The columns that hold the images themselves."""
+        asked = self.options.image_column
+        return ColumnRoles.of(self.schema).images if asked is None else match(self.schema.binary, [asked])[:1]
+
+    @cached_property
     def has_turns(self) -> bool:
         """Whether the rows are conversations. Beside a column that is called a caption, turns are only stored."""
-        names, options = self.outline.names, self.options
+        names, options = self.names, self.options
         if options.question:
             return True
         if options.caption_column or options.box_column or options.box_format or match(names, ["caption", "captions"]):
             return False
-        typed = ["image"] if self._held_images or self._videos else []
+        typed = ["image"] if self.image_columns or self._videos else []
         pairs = options.caption_column != "" and roles.pairs_are_turns([*names, *typed])
-        return any(has_turns(row, pairs=pairs) for row in self.outline.leading)
+        return any(has_turns(row, pairs=pairs) for row in self.leading)
 
     @cached_property
-    def outline(self) -> Outline:
+    def columns(self) -> Columns:
+        origin, rows = self.path.name, self.leading
+        columns = Columns(self.names, rows, self.options, origin, self.schema)
+        columns.images = columns.images or ([] if self._videos else column_of_names(rows))
+        values = [row[name] for row in rows for name in columns.images if row.get(name)]
+        if all(map(is_url, values)) if values else not self._videos and _lists_urls(rows):
+            remedy = "download them with img2dataset, then convert its shards"
+            raise UsageError(f"{origin} lists URLs, not images: {remedy}")
+        check_questions(columns)
+        if self.needs_images and not (columns.images or self._videos):
+            raise UsageError(f"{origin} has no column of images: name it with --image-column ({columns.listed()})")
+        described = columns.is_described or self.options.caption_column == ""
+        read = {*columns.images, *(fields_for_videos(self.names) if self._videos else ()), str(self.split_column)}
+        others = [name for name in self.names if "." not in name or name.partition(".")[0] not in self.names]
+        if (others := [name for name in others if name not in read]) and not described:
+            if not self.options.transform:
+                check_described(columns, others, is_strict=self.needs_images)
+            self.account.assume(f"No column is read as captions, boxes or classes: {columns.listed()}.")
+        check_words(columns)
+        self.account.read_fields |= columns.read_fields() | read
+        if columns.labels and not columns.has_classes and not columns.boxes:
+            self.account.assume(f"The column {columns.labels[0]} is kept in json, not as a class (see --label-column).")
+        return columns
+
+    @cached_property
+    def _videos(self) -> list[str]:
+        """The columns of videos. They stay in a record's `info`, where `convert` finds them in any layout."""
+        rows = self.leading if self.options.image_column is None else []
+        return list(dict.fromkeys(name for row in rows for name in _video_columns(row)))
+
+    @cached_property
+    def _questions(self) -> Questions:
+        return Questions(self, self.names, self.leading)
+
+    def _below(self, folder: str, name: str) -> str:
+        """Karpathy's splits give an image's folder apart. It is added where the name alone leads elsewhere."""
+        paths: dict[str, str] = {}
+        for tried in (name, f"{folder}/{name}"):
+            with suppress(BadSample):
+                paths.setdefault(self.resolver.find(tried)[0], tried)
+        return next(reversed(paths.values()), name)
+
+    def _joined(self, rows: TableRows) -> Iterator[Record | Rejected]:
+        key_of = self.columns.image_key
+        for group, joined in gathered(rows, lambda row: None if isinstance(row, Rejected) else key_of(row[1])):
+            if isinstance(group[0], Rejected):
+                yield group[0]
+            else:
+                where = group[0][0] + (f" and {len(group) - 1:,} more" if len(group) > 1 else "")
+                yield from parsed(where, self.parse_boxes, [row for _, row in group], joined)
+
+
+class TableFile(Table):
+    """A table of text with a column of images: CSV, TSV, JSON lines, a JSON array, or JSON keyed by their names."""
+
+    name = "table"
+    needs_images = True
+
+    def fits(self) -> bool:
+        rows = self.leading if self.path.is_file() else []
+        wanted = [self.options.image_column] if self.options.image_column else roles.IMAGE_FILES
+        is_named = any(match(row, wanted) or _video_columns(row) for row in rows)
+        return is_named or bool(column_of_names(rows)) or _lists_urls(rows)
+
+    def annotates(self) -> bool:
+        """Passing over a broken `metadata.csv` would give the images without their captions."""
+        return (type(self) is TableFile and self.path.name.lower() in _USUAL_FILES) or super().annotates()
+
+    def count(self) -> int:
+        return self._survey.rows
+
+    def rows(self) -> TableRows:
+        rows = self._text.rows() if self._text else iter(())
+        return map(_without_caption_number, rows) if self._shape and not self._shape.has_header else rows
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        for record in super().parse(row):
+            if self._shape and not self.options.caption_column and _ROW_IN_A_CELL.search(record.caption or ""):
+                remedy = "mend a stray quote, or if the caption is right name its column with --caption-column"
+                raise BadSample("row within a caption", f"its quotes hold a line that looks like a row: {remedy}")
+            yield record
+
+    def typed(self, rows: TableRows) -> TableRows:
+        """CSV rows with their numbers, and without spaces round names, classes and boxes. Other cells stay exact."""
+        columns = self.columns
+        words = {*columns.images, *columns.phrases, *columns.boxes, *(columns.labels if columns.has_classes else ())}
+        trimmed = {*words, *columns.labels, self.split_column, "filepath"} if self._shape else set()
+        changes: dict[str, Callable[[str], Any]] = {name: str.strip for name in self.names if name in trimmed}
+        changes |= dict.fromkeys(set(self._survey.columns_of_numbers).difference(words, columns.captions), number_in)
+        for row in rows:
+            cells = {} if isinstance(row, Rejected) else row[1]
+            for name, change in changes.items():
+                if name in cells:
+                    cells[name] = change(cells[name])
+            yield row
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self._survey.names
+
+    @cached_property
+    def _survey(self) -> _Survey:
         """It takes a pass over the file, since a column of JSON may first appear in its last row."""
         names: dict[str, Any] = {}
         count, first_rejected, numbers = 0, None, NumberColumns()
@@ -175,56 +247,12 @@ class Table(RowLayout):
         if not names:
             why = first_rejected or "no row names an image under a header such as image or file_name"
             raise DataError(f"{self.path} has no usable rows: {why} (if it is not UTF-8, pass --encoding)")
-        if self._shape and self._shape.titles:
+        if self._shape:
             self.account.left_out[f"title lines above the table in {self.path.name}"] = self._shape.titles
         for name, cell in numbers.spoiled().items():
             if not match([name], [*roles.CAPTIONS, *roles.IMAGE_FILES]):
                 self.account.assume(f"The column {name} stays text, since {cell!r:.40} is no plain number.")
-        fault = f"; {first_rejected}" if first_rejected else ""
-        return Outline(list(names), count, leading_rows(self.rows()), numbers=numbers.found(), fault=fault)
-
-    @cached_property
-    def columns(self) -> Columns:
-        origin, rows = self.path.name, self.outline.leading
-        columns = Columns(self.outline.names, self.options, origin, self.outline.schema)
-        columns.images = columns.images or ([] if self._videos else _image_column(rows))
-        values = [row[name] for row in rows for name in columns.images if row.get(name)]
-        if all(map(is_url, values)) if values else not self._videos and _lists_urls(rows):
-            raise UsageError(
-                f"{origin} lists URLs, not images: download them with img2dataset, then convert its shards"
-            )
-        check_questions(columns, rows, self.options)
-        held = f"({columns.listed()}){self.outline.fault}"
-        if self.needs_images and not (columns.images or self._videos):
-            raise UsageError(f"{origin} has no column of images: name it with --image-column {held}")
-        described = columns.captions or columns.boxes or columns.has_classes or self.options.caption_column == ""
-        read = {*columns.images, *(fields_for_videos(self.outline.names) if self._videos else ())}
-        others = [name for name in self.outline.names if name not in (*read, self._split_column)]
-        others = [name for name in others if "." not in name or name.partition(".")[0] not in self.outline.names]
-        if others and not (described or self.options.transform):
-            check_described(columns, rows, others, is_strict=self.needs_images)
-        self.account.read_fields |= columns.read_fields() | read | {str(self._split_column)}
-        check_words(columns, rows, self.options)
-        if not described and others:
-            self.account.assume(f"No column is read as captions, boxes or classes: {columns.listed()}.")
-        if columns.labels and not columns.has_classes and not columns.boxes:
-            self.account.assume(f"The column {columns.labels[0]} is kept in json, not as a class (see --label-column).")
-        return columns
-
-    @cached_property
-    def _videos(self) -> list[str]:
-        """The columns of videos. They stay in a record's `info`, where `convert` finds them in any layout."""
-        rows = self.outline.leading if self.options.image_column is None else []
-        return list(dict.fromkeys(name for row in rows for name in _video_columns(row)))
-
-    @cached_property
-    def _questions(self) -> Questions:
-        return Questions(self, self.outline.names, self.outline.leading)
-
-    @cached_property
-    def _held_images(self) -> list[str]:
-        """The columns that hold images themselves, by the schema."""
-        return ColumnRoles.of(self.outline.schema or Schema()).images
+        return _Survey(count, list(names), numbers.found())
 
     @cached_property
     def _text(self) -> TextTable | None:
@@ -235,49 +263,7 @@ class Table(RowLayout):
     @cached_property
     def _shape(self) -> Shape | None:
         """None unless the file is CSV or its kin."""
-        return self._text.shape if self.needs_images and self._text else None
-
-    def _below(self, folder: str, name: str) -> str:
-        """Karpathy's splits give an image's folder apart. It is added where the name alone leads elsewhere."""
-        paths: dict[str, str] = {}
-        for tried in (name, f"{folder}/{name}"):
-            with suppress(BadSample):
-                paths.setdefault(self.resolver.find(tried)[0], tried)
-        return next(reversed(paths.values()), name)
-
-    def _typed(self, rows: TableRows) -> TableRows:
-        """CSV rows with their numbers, and without spaces round names, classes and boxes. Other cells stay exact."""
-        columns = self.columns
-        words = {*columns.images, *columns.phrases, *columns.boxes, *(columns.labels if columns.has_classes else ())}
-        trimmed = {*words, *columns.labels, self._split_column, "filepath"}
-        changes: dict[str, Callable[[str], Any]] = {name: str.strip for name in self.outline.names if name in trimmed}
-        changes |= dict.fromkeys(set(self.outline.numbers).difference(words, columns.captions), number_in)
-        for row in rows:
-            cells = {} if isinstance(row, Rejected) else row[1]
-            for name, change in changes.items():
-                if name in cells:
-                    cells[name] = change(cells[name])
-            yield row
-
-    @cached_property
-    def _split_column(self) -> str | None:
-        return split_column(self.outline.leading, self.outline.names)
-
-    def _in_split(self, rows: TableRows) -> TableRows:
-        column, asked = self._split_column, self.options.split
-        if asked and self.is_split_already():
-            # A file that is called `test` may still hold every split, as Flickr30k's on the hub does.
-            asked = asked if len(set(self.split_names()).intersection(SPLITS)) > 1 else None
-        return rows_in_splits(rows, column, asked, self.path.name, self.account)
-
-    def _joined(self, rows: TableRows) -> Iterator[Record | Rejected]:
-        key_of = self.columns.image_key
-        for group, joined in gathered(rows, lambda row: None if isinstance(row, Rejected) else key_of(row[1])):
-            if isinstance(group[0], Rejected):
-                yield group[0]
-            else:
-                where = group[0][0] + (f" and {len(group) - 1:,} more" if len(group) > 1 else "")
-                yield from parsed(where, partial(self.parse_boxes, joined=joined), [row for _, row in group])
+        return self._text.shape if self._text else None
 
 
 def _column_for(cell: str) -> str:
@@ -293,7 +279,7 @@ def _without_caption_number(row: tuple[str, TableRow] | Rejected) -> tuple[str, 
     return row
 
 
-def _image_column(rows: list[TableRow]) -> list[str]:
+def column_of_names(rows: list[TableRow]) -> list[str]:
     """The one column whose values are mostly names of images, or for want of any, of videos."""
 
     def mostly(is_name: Callable[[Any], bool]) -> list[str]:
