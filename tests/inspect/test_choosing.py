@@ -65,5 +65,5 @@ def test_a_draw_follows_its_seed(tmp_path):
     drawn = list(some_of(shards, 10))
     assert [int(sample["txt"]) for _, sample in drawn] == [position for position, _ in drawn]
     assert len(drawn) == 10
-    assert drawn[-1].position > 100
+    assert drawn[-1][0] > 100
     assert drawn == list(some_of(shards, 10)) != list(some_of(shards, 10, seed=1))

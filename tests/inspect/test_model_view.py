@@ -105,7 +105,7 @@ def test_text_conversations_and_instructions_get_their_own_tasks(tmp_path, gpt2)
     for name, sample in samples.items():
         write(tmp_path / name, [sample] * 2)
         training = training_of(tmp_path / name, gpt2, 100, 4, 224)
-        assert training.kind.__name__ == name
+        assert training.name == name
         assert 0 < measure(wdspipe.read(tmp_path / name), training).packing.fill < 1
         cards[name] = first_rows(wdspipe.Loader(tmp_path / name, training.task(), batch_size=1), 1)[0].cards
     assert [piece.text for piece in cards["Text"][0].pieces[:4]] == ["BOS", "some words", "BOS/EOS", "some words"]

@@ -2,20 +2,19 @@
 
 import atexit
 import gc
+import inspect
 import io
 import logging
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from wdspipe import __version__
-from wdspipe.cli.help import Verb
 from wdspipe.cli.printing import plain, silence_stdout
 from wdspipe.errors import WdspipeError
 
@@ -23,6 +22,8 @@ COMMANDS = """convert info ls show verify preview plan browse query select extra
     map predict score ground export""".split()
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 """Parsed annotations and late imports are many small objects, which the default would walk again and again."""
+_EXAMPLE = "Example: "
+_RANGE = re.compile(r"  \[[^][;]*x[<>]=[^][;]*\]$|; [^][;]*x[<>]=[^][;]*(?=[];])")
 
 
 def _print_version(asked: bool) -> None:
@@ -42,20 +43,44 @@ def _options(
     """
 
 
-def _quiet_under_head(verb: Callable[..., None]) -> Callable[..., None]:
-    """The verb, ending quietly if its reader leaves early. Typer would take that for a failure."""
+class Verb(TyperCommand):
+    """A command with a plainer `--help`. Typer's own shows Python types and ranges, which tell a user nothing."""
 
-    @wraps(verb)
-    def wrapped(**options: Any) -> None:
+    def invoke(self, ctx: Any) -> None:
+        """It ends quietly if its reader leaves early, as under `| head`. Typer would take that for a failure."""
         try:
             try:
-                verb(**options)
+                super().invoke(ctx)
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
             silence_stdout()
 
-    return wrapped
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [param for param in self.get_params(ctx) if param.param_type_name == "argument"]
+        return [*(str(argument.metavar) for argument in arguments), "[OPTIONS]"]
+
+    def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        paragraphs = inspect.cleandoc(self.help or "").split("\n\n")
+        formatter.write_paragraph()
+        with formatter.indentation():
+            formatter.write_text("\n\n".join(text for text in paragraphs if not text.startswith(_EXAMPLE)))
+        examples = [text.removeprefix(_EXAMPLE) for text in paragraphs if text.startswith(_EXAMPLE)]
+        with formatter.section("Examples" if examples[1:] else "Example"):
+            formatter.write("".join(f"  {example}\n" for example in examples))
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if param.param_type_name == "argument":
+                groups.setdefault("Arguments", []).append((str(param.metavar), getattr(param, "help", None) or ""))
+            elif record := param.get_help_record(ctx):
+                title = getattr(param, "rich_help_panel", None) or "Options"
+                text = record[1].replace("\\[", "[")  # Older Typers escape for Rich, even where it is not used.
+                groups.setdefault(title, []).append((record[0], _RANGE.sub("", text)))
+        for title, rows in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 def build_app(arguments: list[str]) -> typer.Typer:
@@ -64,7 +89,7 @@ def build_app(arguments: list[str]) -> typer.Typer:
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_options)
     asked = [name for name in COMMANDS if [name] == arguments[:1]]
     for name in asked or (() if arguments == ["--version"] else COMMANDS):
-        app.command(name, cls=Verb)(_quiet_under_head(getattr(import_module(f"wdspipe.cli.commands.{name}"), name)))
+        app.command(name, cls=Verb)(getattr(import_module(f"wdspipe.cli.commands.{name}"), name))
     return app
 
 
@@ -82,16 +107,6 @@ class _Warnings(logging.Handler):
             print(f"warning: {plain(message)}", file=sys.stderr)
 
 
-@contextmanager
-def _setting(variable: str, default: str) -> Iterator[None]:
-    """An environment variable for a while, unless the user has set it."""
-    was_set = variable in os.environ
-    os.environ.setdefault(variable, default)
-    yield
-    if not was_set:
-        del os.environ[variable]
-
-
 def main() -> None:
     logger = logging.getLogger("wdspipe")
     logger.handlers, logger.propagate = [_Warnings()], False
@@ -99,8 +114,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Imports are most of a short command's time. They make no garbage, and no verb needs NumPy's idle threads.
     gc.disable()
-    with _setting("OPENBLAS_NUM_THREADS", "1"):
-        app = build_app(sys.argv[1:])
+    is_set = "OPENBLAS_NUM_THREADS" in os.environ
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    app = build_app(sys.argv[1:])
+    if not is_set:
+        del os.environ["OPENBLAS_NUM_THREADS"]
     gc.freeze()
     gc.enable()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

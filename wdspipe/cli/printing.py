@@ -5,6 +5,7 @@ Rich is imported only for progress bars and wide letters. Loading it, or any lib
 
 import json
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,8 +45,9 @@ def styled(text: object, colour: str | None = None, *, bold: bool = False, dim: 
     return typer.style(plain(text), fg=shade, bold=bold or None, dim=dim or None)
 
 
-def width_of(text: str) -> int:
-    """In a terminal's cells."""
+def _width_of(text: str) -> int:
+    """In a terminal's cells, of which a style takes none."""
+    text = re.sub("\x1b\\[[0-9;]*m", "", text)
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -53,8 +55,8 @@ def width_of(text: str) -> int:
     return cell_len(text)
 
 
-def padded(text: str, width: int, side: str = "<") -> str:
-    return f"{text:{side}{max(width + len(text) - width_of(text), 1)}}"
+def _padded(text: str, width: int, side: str) -> str:
+    return f"{text:{side}{max(width + len(text) - _width_of(text), 1)}}"
 
 
 def print_json(data: Any) -> None:
@@ -62,11 +64,11 @@ def print_json(data: Any) -> None:
 
 
 def print_table(lines: Sequence[Sequence[str]], alignment: str, heading: Sequence[str] = ()) -> None:
-    """Cells of plain text in columns, each aligned by its "<" or ">". Nothing is cut to fit the terminal."""
+    """Cells of plain or styled text in columns, each aligned by its "<" or ">". Nothing is cut to fit the terminal."""
     table = [heading, *lines] if heading else lines
-    widths = [max(map(width_of, column)) for column in zip(*table, strict=True)]
+    widths = [max(map(_width_of, column)) for column in zip(*table, strict=True)]
     for line in table:
-        text = "  ".join(map(padded, line, widths, alignment)).rstrip()
+        text = "  ".join(map(_padded, line, widths, alignment)).rstrip()
         print(styled(text, dim=True) if line is heading else text)
 
 

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from wdspipe.curate.fields import column_names
 from wdspipe.curate.keyed_files import load_keyed
-from wdspipe.curate.sql import Database, columns_of, literal, quoted
+from wdspipe.curate.sql import INTEGERS, NUMBERS, Database, columns_of, literal, quoted
 from wdspipe.curate.table import COLUMNS, SampleTable, open_table, shard_folder
 from wdspipe.curate.tags import TagColumns
 from wdspipe.errors import DataError
@@ -19,11 +20,49 @@ from wdspipe.samples.members import KIND
 logger = logging.getLogger("wdspipe")
 
 _REPLACED = ("caption", "cls")
-_INTEGERS = ("BIGINT", "INTEGER", "SMALLINT", "TINYINT")
-_NUMBERS = (*_INTEGERS, "DOUBLE", "FLOAT")
 _BARE_KEY = r"ltrim(regexp_replace(lower(trim(key)), '\.(0+|jpe?g|png|webp|txt|json)$', ''), '0')"
-
 _WORDS = r"""list_concat(regexp_split_to_array(key, '[,;|"\s]+'), [regexp_extract(key, '[^/\\]*$')])"""
+
+
+# What refuses a file: a query for one example, and the message that its cells fill. `{given}` is the table of the
+# file's rows, and `{found}` has those that found a sample.
+
+# Most sets number their samples alike, so only the content tells that a file was made for another.
+_OF_OTHER_DATA = (
+    """WITH known AS (FROM {given} WHERE content_id IS NOT NULL),
+    strangers AS (FROM known ANTI JOIN stored USING (key, content_id))
+    SELECT key FROM stored ANTI JOIN known USING (key, content_id) SEMI JOIN strangers USING (key)""",
+    "{path} was made for other data: its sample {0!r} is not the one that has this key here. If these are the same "
+    "samples in another form, remove its column content_id",
+)
+_AMBIGUOUS = (
+    """SELECT min(key), concat_ws(' and ', min(shard), nullif(max(shard), min(shard)))
+    FROM {found} GROUP BY line HAVING count(*) > 1""",
+    "the key {0!r} of {path} is ambiguous, since several samples in {1} have it: tell them apart by a column called "
+    "shard, as `wdspipe query` has it, or give each sample a key of its own with `wdspipe convert`",
+)
+# A key that lost its zeros in a spreadsheet, or is a file's name, must not pass for one of another set.
+_MISSPELT = (
+    """WITH missed AS (SELECT key, {bare_key} AS bare FROM {given} ANTI JOIN stored USING (key)),
+    unnamed AS (SELECT key, {bare_key} AS bare FROM stored ANTI JOIN {found} USING (position))
+    SELECT missed.key, unnamed.key FROM missed JOIN unnamed USING (bare)""",
+    "{path} has the key {0!r}, which no sample has, and one has {1!r}: write keys as the samples have them (a "
+    "spreadsheet must keep the column as text), or remove the row",
+)
+# A row of a takedown may have a sample's key with the shard that it once lay in, or within a line or a path.
+_MEANT_TO_GO = (
+    """WITH missed AS (SELECT key AS written, shard, unnest(list_append({words}, key)) AS word
+        FROM {given} WHERE rowid NOT IN (SELECT line FROM {found})),
+    named AS (SELECT written, shard, unnest([word, regexp_replace(word, '[.][a-zA-Z]+$', '')]) AS key FROM missed),
+    staying AS (SELECT key, shard FROM stored ANTI JOIN {found} USING (position))
+    SELECT written, coalesce(' in ' || named.shard, ''), key, staying.shard FROM named JOIN staying USING (key)""",
+    "{path} has {0!r:.200}{1}, which is no sample, and the sample {2!r} in {3} would stay: write one key on each line "
+    "or in a column called key, without any shard that it has left, or remove the row if it is of another set",
+)
+_REPEATED = (
+    "SELECT min(key) FROM {found} GROUP BY position HAVING count(*) > 1",
+    "{path} has different rows for the key {0!r}: keep one of them",
+)
 
 
 @dataclass(frozen=True)
@@ -43,13 +82,13 @@ class Match:
     unmatched: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class JoinedFiles:
     """The files whose columns `samples` is to have. `encoding` is that of all text files."""
 
-    predictions: Path | None = None
     joins: Sequence[Path] = ()
     encoding: str | None = None
+    predictions: Path | None = None
 
     def options(self) -> list[str]:
         """Those that give `select` the same columns."""
@@ -82,9 +121,7 @@ class Joiner:
     def _join(self, path: Path) -> Match:
         """Add a file's columns to `samples`. Its values replace those of the same name, and its nulls do not."""
         match = self.match(path, keys_only=False)
-        twice = f"SELECT min(key) FROM {match.table} GROUP BY position HAVING count(*) > 1 ORDER BY 1 LIMIT 1"
-        if repeated := self.database.execute(twice).fetchone():
-            raise DataError(f"{path} has different rows for the key {repeated[0]!r}: keep one of them")
+        self._refuse(_REPEATED, path, found=match.table)
         return self._add(match, keeps_old=True)
 
     def _join_predictions(self, path: Path) -> Match:
@@ -103,7 +140,7 @@ class Joiner:
         differing = f"SELECT 1 FROM {table} GROUP BY position HAVING count(DISTINCT {column}) > 1 LIMIT 1"
         if not self.database.execute(differing).fetchone():
             return f"any_value({column})"
-        if kind in _NUMBERS or kind.startswith("DECIMAL"):
+        if kind in NUMBERS or kind.startswith("DECIMAL"):
             return f"avg({column} ORDER BY {column})"  # In order, so that it is rounded alike every time.
         text = f"{column}::VARCHAR"
         return f"bool_and({column})" if kind == "BOOLEAN" else f"string_agg(DISTINCT {text}, chr(10) ORDER BY {text})"
@@ -118,11 +155,9 @@ class Joiner:
         }
         match = replace(match, columns=renamed) if len(renamed) == len(match.columns) else match
         given, known = columns_of(self.database, match.table), columns_of(self.database, self._view)
-        for name, allowed in (("caption", ("VARCHAR",)), ("cls", _INTEGERS)):
-            if name in match.columns and given[match.columns[name]] not in allowed:
-                raise DataError(
-                    f"the {name} of {path} is {given[match.columns[name]]}, and not {allowed[0]}: rename it"
-                )
+        for name, allowed in (("caption", ("VARCHAR",)), ("cls", INTEGERS)):
+            if name in match.columns and (kind := given[match.columns[name]]) not in allowed:
+                raise DataError(f"the {name} of {path} is {kind}, and not {allowed[0]}: rename it")
         self._fields += [name for name in match.columns if name not in (*self._fields, *_REPLACED)]
         names = column_names(self._fields, COLUMNS) | {name: name for name in _REPLACED}
         values = {column: f"old.{quoted(column)}" for column in known}
@@ -131,7 +166,7 @@ class Joiner:
             has_old = keeps_old and column in known
             types = {given[stored], known[column] if has_old else given[stored]}
             self._check_column(match, name, column)
-            cast = "" if len(types) == 1 or types <= set(_NUMBERS) else "::VARCHAR"
+            cast = "" if len(types) == 1 or types <= set(NUMBERS) else "::VARCHAR"
             values[column] = f"coalesce(new.{stored}{cast}, {values[column] if has_old else 'NULL'}{cast})"
         if "caption" in match.columns:  # As `with_columns` has it.
             if KIND in known:
@@ -165,77 +200,32 @@ class Joiner:
         self._matched += 1
         execute, given, found = self.database.execute, f"file_{self._matched}", f"match_{self._matched}"
         columns = load_keyed(self.database, path, given, self.files.encoding, keys_only=keys_only)
-        self._check_content(path, given)
+        refuse = partial(self._refuse, path=path, given=given, found=found, bare_key=_BARE_KEY, words=_WORDS)
+        refuse(_OF_OTHER_DATA)
         execute(
             f"""CREATE TABLE {found} AS SELECT s.position, f.rowid AS line, f.* REPLACE (s.shard AS shard)
             FROM stored s JOIN {given} f ON s.key = f.key AND s.content_id = coalesce(f.content_id, s.content_id)
             AND ends_with('/' || {literal(self._folder)} || s.shard, '/' || coalesce(f.shard, s.shard))"""
         )
-        many = f"SELECT min(key), min(shard), max(shard) FROM {found} GROUP BY line HAVING count(*) > 1 ORDER BY 1"
-        if ambiguous := execute(f"{many} LIMIT 1").fetchone():
-            raise DataError(_ambiguity(path, *ambiguous))
+        refuse(_AMBIGUOUS)
         rows, missed, example = execute(
             f"""SELECT count(*), count(*) FILTER (line IS NULL), min(f.key) FILTER (line IS NULL)
             FROM {given} f LEFT JOIN {found} ON line = f.rowid"""
         ).fetchone()
         if missed:
-            self._check_spelling(path, given, found)
+            refuse(_MISSPELT)
         if missed and is_takedown:
-            self._check_none_meant(path, given, found)
+            refuse(_MEANT_TO_GO)
         if rows == missed:
             raise DataError(self._no_match(path, given))
         self._check_numbers(path, given, columns)
         execute(f"DROP TABLE {given}")
         return Match(path, found, columns, rows, rows - missed, example)
 
-    def _check_content(self, path: Path, given: str) -> None:
-        """Most sets number their samples alike, so only the content tells that a file was made for another."""
-        (key,) = self.database.execute(
-            f"""WITH known AS (FROM {given} WHERE content_id IS NOT NULL),
-            strangers AS (FROM known ANTI JOIN stored USING (key, content_id))
-            SELECT min(key) FROM stored ANTI JOIN known USING (key, content_id) SEMI JOIN strangers USING (key)"""
-        ).fetchone()
-        if key is not None:
-            raise DataError(
-                f"{path} was made for other data: its sample {key!r} is not the one that has this key here. If these "
-                "are the same samples in another form, remove its column content_id"
-            )
-
-    def _check_spelling(self, path: Path, given: str, found: str) -> None:
-        """A key that lost its zeros in a spreadsheet, or is a file's name, must not pass for one of another set."""
-        misspelt = self.database.execute(
-            f"""WITH missed AS (SELECT key, {_BARE_KEY} AS bare FROM {given} ANTI JOIN stored USING (key)),
-            unnamed AS (SELECT key, {_BARE_KEY} AS bare FROM stored ANTI JOIN {found} USING (position))
-            SELECT missed.key, unnamed.key FROM missed JOIN unnamed USING (bare) ORDER BY 1, 2 LIMIT 1"""
-        ).fetchone()
-        if misspelt:
-            raise DataError(
-                "{} has the key {!r}, which no sample has, and one has {!r}: ".format(path, *misspelt)
-                + "write keys as the samples have them (a spreadsheet must keep the column as text), or remove the row"
-            )
-
-    def _check_none_meant(self, path: Path, given: str, found: str) -> None:
-        """A row may have a sample's key with the shard that it once lay in, or within a line or a path."""
-        meant = self.database.execute(
-            f"""WITH missed AS (SELECT key AS written, shard, unnest(list_append({_WORDS}, key)) AS word
-                FROM {given} WHERE rowid NOT IN (SELECT line FROM {found})),
-            named AS (SELECT written, shard, unnest([word, regexp_replace(word, '[.][a-zA-Z]+$', '')]) AS key
-                FROM missed),
-            staying AS (SELECT key, shard FROM stored ANTI JOIN {found} USING (position))
-            SELECT written, named.shard, key, staying.shard FROM named JOIN staying USING (key) ORDER BY 1, 3 LIMIT 1"""
-        ).fetchone()
-        if meant is None:
-            return
-        written, named_shard, key, shard = meant
-        if written == key:
-            raise DataError(
-                f"{path} has the key {key!r} in {named_shard}, and it lies in {shard}, so it would stay: leave the "
-                "column shard out, or remove the row if it is of another set"
-            )
-        raise DataError(
-            f"{path} has {written!r:.200}, which is no key, and the sample {key!r} would stay: write one key on each "
-            "line, or add a header that calls their column key"
-        )
+    def _refuse(self, rule: tuple[str, str], path: Path, **names: str) -> None:
+        query, message = rule
+        if example := self.database.execute(f"{query.format(**names)} ORDER BY ALL LIMIT 1").fetchone():
+            raise DataError(message.format(*example, path=path))
 
     def _check_column(self, match: Match, name: str, column: str) -> None:
         """Warn of what would otherwise make a filter, or a task, use something that was not meant."""
@@ -267,13 +257,3 @@ class Joiner:
             return f"{path} has no rows"
         first, second = (f"{key!r} in {shard!r}" if theirs[1] else repr(key) for key, shard in (theirs, ours))
         return f"no key of {path} is a sample's: it has {first}, and the samples have keys such as {second}"
-
-
-def _ambiguity(path: Path, key: str, shard: str, other: str) -> str:
-    renaming = "give each sample a key of its own with `wdspipe convert`"
-    if shard == other:
-        return f"the key {key!r} of {path} is ambiguous, since {shard} holds it twice: {renaming}"
-    return (
-        f"the key {key!r} of {path} is ambiguous, since {shard} and {other} both hold it: "
-        f"add a column called shard, as `wdspipe query` has it, or {renaming}"
-    )

@@ -8,22 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wdspipe.curate.joining import JoinedFiles, Joiner, Match, joined_table
 from wdspipe.curate.results import OutputFile
-from wdspipe.curate.sql import Database, checked_condition, explained
+from wdspipe.curate.sql import checked_condition, explained
 from wdspipe.curate.table import BEST_FIRST, SampleTable, build_table
 from wdspipe.errors import DataError, UsageError
-from wdspipe.inspect.near import hashes_of
+from wdspipe.inspect.near import Positions, hashes_of
 from wdspipe.processes import Work
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.selections.file import SUFFIX, Picked, is_selection, sources_of, write_selection
 from wdspipe.shards.stamps import Stamp
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-
-_FAILING = "not passing --where"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,17 +36,22 @@ class Criteria(JoinedFiles):
 
 @dataclass
 class Selected:
-    """What `select` did. `left_out` counts samples by the first criterion that they failed.
+    """What `select` did. `chosen` are positions. `left_out` counts samples by the first criterion that they failed.
 
     `lost_boxes` had them on an old caption. `further_captions` stayed, though another sample has their image.
     """
 
-    samples: int = 0
-    chosen: int = 0
+    samples: int
+    chosen: Positions
+    matches: list[Match]
     left_out: Counter[str] = field(default_factory=Counter)
-    matches: list[Match] = field(default_factory=list)
     lost_boxes: int = 0
     further_captions: int = 0
+
+    def narrow(self, reason: str, positions: Positions, *, keep: bool) -> None:
+        """Keep only these positions, or else leave them out."""
+        stays = np.isin(self.chosen, positions, invert=not keep)
+        self.chosen, self.left_out = self.chosen[stays], self.left_out + Counter({reason: int((~stays).sum())})
 
 
 def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Work, *, overwrite: bool) -> Selected:
@@ -58,21 +60,20 @@ def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Wo
     sources = sources_of(shards, url, storage)
     table = build_table(locate(shards, storage), work)
     with joined_table(table, criteria) as joiner:
-        database, selected = joiner.database, Selected(table.starts[-1], matches=list(joiner.matches))
-        chosen = _filtered(database, joiner, criteria, selected)
-        if len(chosen) and (criteria.against or criteria.drop_near_duplicates):
-            chosen = _without_near_copies(database, table, chosen, criteria, work, selected)
-        if not len(chosen):
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+selected.left_out).items())
+        database, selected = joiner.database, Selected(table.starts[-1], np.arange(table.starts[-1]), [*joiner.matches])
+        _filter(joiner, criteria, selected)
+        if len(selected.chosen) and (criteria.against or criteria.drop_near_duplicates):
+            _drop_near_copies(joiner, criteria, work, selected)
+        if not len(selected.chosen):
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in selected.left_out.items())
             raise DataError(f"no sample is left, so nothing was written: {reasons or 'the shards hold none'}")
-        database.register("chosen", {"position": chosen})
-        selected.chosen, selected.left_out = len(chosen), +selected.left_out
+        database.register("chosen", {"position": selected.chosen})
         with_boxes = "SELECT count(*) FROM {} SEMI JOIN chosen USING (position) WHERE boxes > 0"
         before, after = (database.execute(with_boxes.format(view)).fetchone()[0] for view in ("stored", "samples"))
         selected.lost_boxes = before - after
         rows = joiner.columns_by_position(joiner.joined, "FROM chosen")
         with OutputFile(url).open() as file:
-            write_selection(file, url, sources, _picked(rows, table, chosen), _settings(criteria))
+            write_selection(file, url, sources, _picked(rows, table, selected.chosen), _settings(criteria))
     return selected
 
 
@@ -86,60 +87,42 @@ def _check_target(url: str, storage: Storage, overwrite: bool) -> None:
         raise UsageError(f"{file} exists: give --overwrite to replace it")
 
 
-def _filtered(database: Database, joiner: Joiner, criteria: Criteria, selected: Selected) -> NDArray[np.int64]:
-    """The positions that pass the lists and the condition."""
-    listed = [joiner.match(path) for path in criteria.keys]
-    excluded = [joiner.match(path, is_takedown=True) for path in criteria.exclude]
-    selected.matches += listed + excluded
-    tests = {"damaged": "true"}
-    for reason, relation, matches in (("not in --keys", "IN", listed), ("in --exclude", "NOT IN", excluded)):
-        if union := " UNION ALL ".join(f"SELECT position FROM {match.table}" for match in matches):
-            tests[reason] = f"position {relation} ({union})"
+def _positions(joiner: Joiner, clauses: str) -> Positions:
+    with explained(joiner.database):
+        return np.asarray(joiner.database.execute(f"SELECT position FROM {clauses}").fetchnumpy()["position"])
+
+
+def _filter(joiner: Joiner, criteria: Criteria, selected: Selected) -> None:
+    """By the lists and the condition."""
+    selected.narrow("damaged", _positions(joiner, "stored"), keep=True)
+    for reason, paths, keep in (("not in --keys", criteria.keys, True), ("in --exclude", criteria.exclude, False)):
+        selected.matches += (matches := [joiner.match(path, is_takedown=not keep) for path in paths])
+        if matches:
+            selected.narrow(reason, np.concatenate([_positions(joiner, match.table) for match in matches]), keep=keep)
     if criteria.where is not None:
-        tests[_FAILING] = condition = checked_condition(database, criteria.where)
-
-    def passing(positions: NDArray[np.int64], test: str) -> NDArray[np.bool_]:
-        with explained(database):
-            passed = database.execute(f"SELECT position FROM samples WHERE {test}").fetchnumpy()["position"]
-        return np.isin(positions, passed)
-
-    chosen = np.arange(selected.samples)
-    for reason, test in tests.items():
-        stays = passing(chosen, test)
-        chosen, failed = chosen[stays], chosen[~stays]
-        selected.left_out[reason] = len(failed)
-    if criteria.where is not None:
-        unknown = int(passing(failed, f"{condition} IS NULL").sum())
-        selected.left_out.update({_FAILING: -unknown, "for which --where is null, as when a value is missing": unknown})
-    return chosen
+        condition = checked_condition(joiner.database, criteria.where)
+        passing, null = (_positions(joiner, f"samples WHERE {condition}{test}") for test in ("", " IS NULL"))
+        selected.narrow(
+            "for which --where is null, as when a value is missing", null[~np.isin(null, passing)], keep=False
+        )
+        selected.narrow("not passing --where", passing, keep=True)
 
 
-def _without_near_copies(
-    database: Database,
-    table: SampleTable,
-    chosen: NDArray[np.int64],
-    criteria: Criteria,
-    work: Work,
-    selected: Selected,
-) -> NDArray[np.int64]:
-    """The positions less near copies, which are sought among those still in, so that one of each group stays."""
-    hashes, left_out = hashes_of(table.shards, work), selected.left_out
+def _drop_near_copies(joiner: Joiner, criteria: Criteria, work: Work, selected: Selected) -> None:
+    """They are sought among the samples that are still in, so that one of each group stays."""
+    hashes = hashes_of(joiner.table.shards, work)
     if criteria.against:
         others = hashes_of(locate(criteria.against, Storage(skip_missing=True)), work, whole=True)
         if not len(others.positions):
             raise DataError("--against compares images, and its shards hold none that can be read")
-        leaks, _ = hashes.copies_of(others)
-        kept = np.setdiff1d(chosen, leaks)
-        left_out["near a sample of --against"], chosen = len(chosen) - len(kept), kept
+        selected.narrow("near a sample of --against", hashes.copies_of(others)[0], keep=False)
     if criteria.drop_near_duplicates:
-        by_size = database.execute(f"SELECT position FROM stored ORDER BY {BEST_FIRST}")
-        order = by_size.fetchnumpy()["position"]
-        repeats, _, selected.further_captions = hashes.repeats(order[np.isin(order, chosen)])
-        left_out["near duplicates"], chosen = len(repeats), np.setdiff1d(chosen, repeats)
-    return chosen
+        order = _positions(joiner, f"stored ORDER BY {BEST_FIRST}")
+        repeats, _, selected.further_captions = hashes.repeats(order[np.isin(order, selected.chosen)])
+        selected.narrow("near duplicates", repeats, keep=False)
 
 
-def _picked(rows: Iterator[Any], table: SampleTable, chosen: NDArray[np.int64]) -> Iterator[Picked]:
+def _picked(rows: Iterator[Any], table: SampleTable, chosen: Positions) -> Iterator[Picked]:
     counts = np.diff(np.searchsorted(chosen, table.starts)).tolist()
     for shard, file, start, count in zip(table.shards, table.files, table.starts, counts, strict=False):
         picks = [(position - start, key, columns) for position, key, columns in islice(rows, count)]

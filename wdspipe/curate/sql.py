@@ -16,6 +16,8 @@ from wdspipe.storage.atomic import open_atomically
 Database: TypeAlias = Any
 """A DuckDB connection."""
 
+INTEGERS = ("BIGINT", "INTEGER", "SMALLINT", "TINYINT")
+NUMBERS = (*INTEGERS, "DOUBLE", "FLOAT")
 ONE_CONDITION = "give one condition, as in: width > 200 AND caption LIKE '%dog%'"
 GROUP_ROWS = 122_880
 """DuckDB's usual size of a parquet row group."""

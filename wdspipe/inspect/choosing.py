@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import accumulate, groupby, islice, repeat
-from typing import NamedTuple
+from typing import TypeAlias
 
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.inspect.shown import shown_size, shown_text
@@ -24,12 +24,8 @@ logger = logging.getLogger("wdspipe")
 
 _TAKEN_TOGETHER = 64
 
-
-class Placed(NamedTuple):
-    """A sample and its position in the whole set. Damaged samples keep their positions, as in a `Dataset`."""
-
-    position: int
-    sample: Sample
+Placed: TypeAlias = tuple[int, Sample]
+"""A position in the whole set, and its sample. Damaged samples keep their positions, as in a `Dataset`."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,7 @@ def passing(
     for position, stored in whole_samples(shards, on_damage):
         sample = Sample(stored)
         if chosen is None or chosen.passes(sample):
-            yield Placed(position, sample)
+            yield position, sample
 
 
 def some_of(shards: Sequence[Shard], count: int, *, seed: int = 0, group: int = 1) -> Iterator[Placed]:
@@ -111,7 +107,7 @@ def some_of(shards: Sequence[Shard], count: int, *, seed: int = 0, group: int = 
         if isinstance(entry, Damage):
             warn(entry)
         else:
-            yield Placed(position, Sample(entry))
+            yield position, Sample(entry)
 
 
 def entries_at(

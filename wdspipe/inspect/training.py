@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,21 @@ from wdspipe.tasks.tokens.instructions import Instructions
 from wdspipe.tasks.tokens.text import Text
 
 
+class Training(NamedTuple):
+    """How a source's samples become rows. `shape(sample, rng=)` applies its columns and transform.
+
+    `build` makes the task, which is called `name`, for any length of row.
+    """
+
+    name: str
+    max_length: int
+    shape: Callable[..., Sample]
+    build: Callable[[int], Task[Any, Any]]
+
+    def task(self) -> Task[Any, Any]:
+        return self.build(self.max_length)
+
+
 @dataclass(frozen=True)
 class Reader:
     """The options that describe rows. The tokenizer or processor is a name on the hub, or a folder."""
@@ -46,17 +61,19 @@ class Reader:
     image_tokens: int
     images: Images | None = None
 
-    def training_of(self, source: ListedSource) -> "Training":
+    def training_of(self, source: ListedSource) -> Training:
         """The source's own options win over the command's."""
         options = {**self.options, **source.options}
-        length = options.pop("max_length", self.max_length)
+        max_length = options.pop("max_length", self.max_length) or (4096 if self.processor else 608)
         shape = partial(as_sample, columns=source.columns or {}, transform=source.imported_transform())
         where = f'the "task" of {source.name}' if source.options else "--set"
-        if self.processor is not None:
-            return Training(_ModelInputs, self._loaded, length or 4096, (), options, where, shape)
-        kind = _kind_for(_first_sample(locate(source.shards), shape))
-        of_images = () if kind is Text else (self.image_tokens, self.images or Images(224))
-        return Training(kind, self._loaded, length or 608, of_images, options, where, shape)
+        kind = _ModelInputs if self.processor else _kind_for(locate(source.shards), shape)
+        of_images = () if kind in (_ModelInputs, Text) else (self.image_tokens, self.images or Images(224))
+
+        def build(length: int) -> Task[Any, Any]:
+            return build_task(kind, (self._loaded, length, *of_images), {}, options, where)
+
+        return Training(kind.__name__.lstrip("_"), max_length, shape, build)
 
     @cached_property
     def _loaded(self) -> Any:
@@ -75,19 +92,18 @@ def loader_of(sources: Sequence[ListedSource], reader: Reader | None, *, world_s
     return Loader(mix, None, resampled=is_endless, rank=0, world_size=world_size, **options)
 
 
-def _kind_for(sample: Sample) -> type[Task[Any, Any]]:
-    """The task of token rows that a sample calls for."""
-    if "data.pyd" in sample and "dataset.txt" in sample:
-        return Instructions
-    return Conversations if sample.kind == "conversation" else Text if sample.kind == "text" else GroundedCaptions
-
-
-def _first_sample(shards: Sequence[Shard], shape: Callable[..., Sample]) -> Sample:
+def _kind_for(shards: Sequence[Shard], shape: Callable[..., Sample]) -> type[Task[Any, Any]]:
+    """The task of token rows that the first sample calls for."""
     rng = np.random.default_rng(0)
     for _, stored in whole_samples(shards):
         with suppress(Skip):
-            return shape(stored, rng=rng)
-    return Sample({})
+            sample = shape(stored, rng=rng)
+            if "data.pyd" in sample and "dataset.txt" in sample:
+                return Instructions
+            return (
+                Conversations if sample.kind == "conversation" else Text if sample.kind == "text" else GroundedCaptions
+            )
+    return GroundedCaptions
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -113,34 +129,6 @@ def load_processor(name: str) -> Any:
             )
     except Exception as error:
         raise not_loaded(f"the processor {name}", error) from None
-
-
-@dataclass(frozen=True)
-class Training:
-    """A task that can be built for any length of row: `kind(reader, max_length, *of_images, **options)`."""
-
-    kind: type[Task[Any, Any]]
-    reader: Any
-    """The tokenizer, or the processor."""
-    max_length: int
-    of_images: Sequence[Any] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)
-    where: str = "--set"
-    """Who gave the options."""
-    shape: Callable[..., Sample] | None = None
-    """`shape(sample, rng=)` applies the source's columns and transform."""
-
-    @property
-    def name(self) -> str:
-        return self.kind.__name__.lstrip("_")
-
-    @property
-    def closes_rows(self) -> bool:
-        """Whether an EOS follows a packed row's last sample."""
-        return self.kind is not _ModelInputs
-
-    def task(self) -> Task[Any, Any]:
-        return build_task(self.kind, (self.reader, self.max_length, *self.of_images), {}, self.options, self.where)
 
 
 class _Samples(Task[None, None]):

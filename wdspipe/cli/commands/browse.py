@@ -33,14 +33,9 @@ def browse(
 
     Example: wdspipe browse shards/demo
     """
-    files, work = (
-        JoinedFiles(predictions=predictions, joins=joins or (), encoding=encoding),
-        jobs.work_of(workers, cluster),
-    )
-    with (
-        browser_for(shards, files, Reading.named(box_style, processor), work, port) as browser,
-        suppress(KeyboardInterrupt),
-    ):
+    files, reading = JoinedFiles(joins or (), encoding, predictions), Reading.named(box_style, processor)
+    work = jobs.work_of(workers, cluster)
+    with browser_for(shards, files, reading, work, port) as browser, suppress(KeyboardInterrupt):
         joiner = browser.answers.views.joiner
         jobs.print_matches(joiner.matches)
         samples = sum(file.readable for file in joiner.table.files)

@@ -39,20 +39,20 @@ def ls(
     if keys_only:
         lines: Iterator[str] = (plain(sample["__key__"]) + "\n" for _, sample in samples)
     elif sys.stdout.isatty():
-        lines = _aligned(map(_columns, samples))
+        lines = _aligned(starmap(_columns, samples))
     else:
-        lines = ("\t".join(_columns(placed)) + "\n" for placed in samples)
+        lines = ("\t".join(_columns(*placed)) + "\n" for placed in samples)
     # Lines go to a pipe in batches, even where Python has been told not to buffer.
     while batch := "".join(islice(lines, 1 if sys.stdout.isatty() else _LINES_TOGETHER)):
         sys.stdout.write(batch)
 
 
-def _columns(placed: Placed) -> list[str]:
-    held = members(placed.sample)
+def _columns(position: int, sample: Sample) -> list[str]:
+    held = members(sample)
     names = " ".join(islice(held, _MOST_NAMED_MEMBERS)) + (" ..." if len(held) > _MOST_NAMED_MEMBERS else "")
-    size = format_bytes(sample_size(placed.sample))
-    caption = (shown_text(placed.sample) or "").strip()
-    return [str(placed.position), plain(placed.sample["__key__"]), size, plain(names), plain(caption)]
+    size = format_bytes(sample_size(sample))
+    caption = (shown_text(sample) or "").strip()
+    return [str(position), plain(sample["__key__"]), size, plain(names), plain(caption)]
 
 
 def _aligned(lines: Iterable[list[str]]) -> Iterator[str]:

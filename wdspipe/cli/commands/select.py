@@ -53,11 +53,11 @@ def select(
     done = select_samples(shards, out, criteria, jobs.work_of(workers, cluster), overwrite=overwrite)
     if as_json:
         files = [{"file": str(match.path), "rows": match.rows, "matched": match.matched} for match in done.matches]
-        counts = {"samples": done.samples, "chosen": done.chosen, "lost_boxes": done.lost_boxes}
+        counts = {"samples": done.samples, "chosen": len(done.chosen), "lost_boxes": done.lost_boxes}
         print_json(counts | {"further_captions": done.further_captions, "left_out": done.left_out, "files": files})
         return
     lost = f"boxes go with the old caption: {counted(done.lost_boxes, 'sample')} lost theirs" if done.lost_boxes else ""
     further = f"an image that stays keeps all its captions: {counted(done.further_captions, 'sample')} beyond the first"
-    made = f"a selection of {done.chosen:,} of {counted(done.samples, 'sample')}"
+    made = f"a selection of {len(done.chosen):,} of {counted(done.samples, 'sample')}"
     print_written(made, out, *map(jobs.describe_match, done.matches), lost, further if done.further_captions else "")
     print_counts("Left out", done.left_out, "sample")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 
 from wdspipe.cli import options
 from wdspipe.cli.options import option
-from wdspipe.cli.printing import format_bytes, has_colour, padded, plain, print_json, styled, width_of
+from wdspipe.cli.printing import format_bytes, has_colour, plain, print_json, print_table, styled
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.choosing import find_key, find_position
 from wdspipe.inspect.extraction import member_bytes
@@ -24,7 +25,6 @@ from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.finding.locator import TAR_NAME
-from wdspipe.shards.shard import Shard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 
@@ -48,12 +48,14 @@ def show(
     """
     if key is not None and position is not None:
         raise UsageError("give a key or a position, not both")
-    if key is None and position is None and len(shards) > 1 and not _is_location(shards[-1]):
-        sample = _find(locate(shards[:-1], Storage(skip_missing=True)), shards[-1], or_position=True)
-    elif key is not None:
-        sample = _find(locate(shards, Storage(skip_missing=True)), key, or_position=False)
-    else:
-        sample = find_position(locate(shards, Storage(skip_missing=True)), position or 0)
+    is_named_last = key is None and position is None and len(shards) > 1 and not _is_location(shards[-1])
+    found = locate(shards[:-1] if is_named_last else shards, Storage(skip_missing=True))
+    key = shards[-1] if is_named_last else key
+    sample = find_position(found, position or 0) if key is None else find_key(found, key)
+    if sample is None and is_named_last and re.fullmatch("0|[1-9][0-9]{0,17}", shards[-1]):
+        sample = find_position(found, int(shards[-1]))
+    if sample is None:
+        raise UsageError(f"no sample has the key {key!r}; `wdspipe ls` lists them")
 
     if member is not None:
         _write_member(sample, member)
@@ -67,15 +69,6 @@ def _is_location(word: str) -> bool:
     """Whether a last argument names more shards, as when the shell has expanded a glob."""
     named = urls.scheme(word) or urls.is_pipe(word) or TAR_NAME.search(word)
     return bool(named) or ("." in os.path.basename(word) and os.path.exists(word))
-
-
-def _find(shards: Sequence[Shard], key: str, *, or_position: bool) -> Sample:
-    sample = find_key(shards, key)
-    if sample is None and or_position and key.isdecimal() and str(int(key[:18])) == key:
-        return find_position(shards, int(key))
-    if sample is None:
-        raise UsageError(f"no sample has the key {key!r}; `wdspipe ls` lists them")
-    return sample
 
 
 def _write_member(sample: Sample, suffix: str) -> None:
@@ -104,26 +97,21 @@ def _report(sample: Sample) -> dict[str, Any]:
     phrases = []
     for region in RegionReader().with_text(sample)[1]:
         start, end = region.span or (0, 0)
-        boxes = region.boxes.astype(float).round(6).tolist()
-        phrase = {"text": region.phrase, "start": start, "end": end, "boxes": boxes}
-        if len(region.points):
-            phrase["points"] = region.points.astype(float).round(6).tolist()
-        phrases.append(phrase | {"image": region.image} if region.image else phrase)
+        marks = region.to_json()
+        phrases.append({"text": marks.pop("phrase"), "start": start, "end": end, **marks})
     place = {"key": sample["__key__"], "shard": sample["__url__"]}
     return place | {"members": described, "phrases": phrases, "problems": problems_of(sample)}
 
 
 def _print_sample(sample: Sample) -> None:
     caption, phrases = RegionReader().with_text(sample)
-    held = members(sample)
-    print(styled(sample["__key__"], bold=True), styled(f" in {sample['__url__']}", dim=True), end="\n\n")
-    width = max((width_of(plain(suffix)) for suffix in held), default=0)
-    marked = sample.caption_member if phrases and sample.kind != "conversation" else None
-    for suffix, member in held.items():
-        lines = [_marked(caption, phrases)] if suffix == marked else _lines(suffix, member)
-        size = f"  {format_bytes(size_of(member)):>9}  "
-        start = styled(padded(plain(suffix), width), bold=True) + styled(size, dim=True)
-        print(start + ("\n" + " " * (width + len(size))).join(lines))
+    print(styled(sample.key, bold=True), styled(f" in {sample['__url__']}", dim=True), end="\n\n")
+    marked, table = sample.caption_member if phrases and sample.kind != "conversation" else None, []
+    for suffix, member in members(sample).items():
+        first, *more = [_marked(caption, phrases)] if suffix == marked else _lines(suffix, member)
+        table.append([styled(suffix, bold=True), styled(format_bytes(size_of(member)), dim=True), first])
+        table += [["", "", line] for line in more]
+    print_table(table, "<><")
     if sample.kind == "conversation" and caption:
         print("\n" + _marked(caption, phrases, lines=True))
     if phrases:
@@ -172,10 +160,10 @@ def _marked(caption: str, phrases: Sequence[Region], *, lines: bool = False) -> 
 
 
 def _print_phrases(phrases: Sequence[Region]) -> None:
-    names = [shortened(plain(region.phrase), 48) or "(none)" for region in phrases]
-    width = max(map(width_of, [*names, "phrase"]))
-    print("\n" + styled(padded("phrase", width) + "".join(f"{name:>7}" for name in ("x1", "y1", "x2", "y2")), dim=True))
-    for number, (name, phrase) in enumerate(zip(names, phrases, strict=True)):
-        for at, box in enumerate(phrase.boxes.tolist() + phrase.points.tolist()):
-            label = styled(padded("" if at else name, width), colour_of(number), bold=True)
-            print(label + "".join(f"{side:7.3f}" for side in box))
+    table = []
+    for number, region in enumerate(phrases):
+        name = styled(shortened(plain(region.phrase), 48) or "(none)", colour_of(number), bold=True)
+        for at, mark in enumerate(region.boxes.tolist() + region.points.tolist()):
+            table.append(["" if at else name, *(f"{side:.3f}" for side in mark), *[""] * (4 - len(mark))])
+    print()
+    print_table(table, "<>>>>", ["phrase", "x1", "y1", "x2", "y2"])

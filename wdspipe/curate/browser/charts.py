@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from wdspipe.curate.sql import literal, quoted
+from wdspipe.curate.sql import INTEGERS, NUMBERS, literal, quoted
 from wdspipe.curate.table import COLUMNS
 
 _BINS, _COMMONEST, _MOST_HISTOGRAMS, _MOST_LISTS = 20, 15, 14, 4
 _MOST_FIELDS_TRIED, _MOST_COLOURED = 50, 300
-_NUMBERS = ("BIGINT", "INTEGER", "SMALLINT", "TINYINT", "DOUBLE", "FLOAT")
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class _Bins:
 
     @property
     def are_single_values(self) -> bool:
-        return self.kind.endswith(("INT", "INTEGER")) and self.step == 1
+        return self.kind in INTEGERS and self.step == 1
 
     def edge(self, number: int) -> str:
         return f"{(self.first + number) * self.step:.15g}"
@@ -90,7 +89,7 @@ class Charts:
     @cached_property
     def _bins(self) -> list[_Bins]:
         """The histograms' bins. They are those of the whole set, so that they stand still while filters change."""
-        numeric = [name for name in dict.fromkeys([*self._joined, *self._columns]) if self._columns[name] in _NUMBERS]
+        numeric = [name for name in dict.fromkeys([*self._joined, *self._columns]) if self._columns[name] in NUMBERS]
         shown = [name for name in numeric if name not in ("position", "cls", "json_width", "json_height")]
         values = {name: self.spelled(name) for name in shown[:_MOST_HISTOGRAMS]} | {"caption length": "length(caption)"}
         bounds = (f"quantile_disc({value}, [0.002, 0.998]) FILTER (isfinite({value}))" for value in values.values())

@@ -5,7 +5,7 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,22 @@ _COMMONEST, _MOST_FIELDS, _MOST_COUNTED = 20, 100, 1_000_000
 _VISITED_SHARDS = 8
 _BLOCK_SAMPLES = 1024  # As many as a loader packs together.
 _UNCUT = 1 << 40
+
+NAMES = {
+    "width": "image width",
+    "height": "image height",
+    "aspect": "width / height",
+    "video_seconds": "video seconds",
+    "video_fps": "video frames a second",
+    "video_width": "video width",
+    "video_height": "video height",
+    "caption_characters": "caption characters",
+    "caption_words": "caption words",
+    "boxes": "boxes in a sample",
+    "box_area": "box area / image",
+    "tokens": "tokens in a sample",
+}
+"""The distributions, in order, each with its words."""
 
 
 @dataclass(frozen=True)
@@ -66,64 +82,21 @@ class Packing:
     cut: float
 
 
-@dataclass
+@dataclass(frozen=True)
 class Statistics:
     """What `info --stats` measured. `skipped` counts, by reason, the samples that the task would leave out.
 
     `numeric_fields` are those of `json`. `phrases` and `classes` have the commonest, each with its samples.
     """
 
-    samples: int = 0
-    distributions: dict[str, Distribution] = field(default_factory=dict)
-    image_formats: dict[str, int] = field(default_factory=dict)
-    packing: Packing | None = None
-    skipped: dict[str, int] = field(default_factory=dict)
-    numeric_fields: dict[str, Distribution] = field(default_factory=dict)
-    phrases: dict[str, int] = field(default_factory=dict)
-    classes: dict[str, int] = field(default_factory=dict)
-
-
-class _Contents:
-    """Counts the phrases, classes and numeric fields of samples."""
-
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._classes_in = {shard.label: shard.classes for shard in shards}
-        self._regions_of = RegionReader()
-        self._numbers: dict[str, array[float] | None] = {}  # None for a field that has held anything else.
-        self._phrases: Counter[str] = Counter()
-        self._classes: Counter[str] = Counter()
-
-    def see(self, sample: Sample) -> None:
-        for name, value in (readable(sample, "fields") or {}).items():
-            if value is None or (isinstance(value, str) and not value):
-                continue
-            if name in self._numbers or len(self._numbers) < _MOST_FIELDS:
-                known, number = self._numbers.setdefault(name, array("d")), _as_number(value)
-                if number is None or known is None:
-                    self._numbers[name] = None
-                elif math.isfinite(number):
-                    known.append(number)
-        if (named := class_name_of(sample, self._classes_in.get(sample["__url__"]))) is not None:
-            self._classes[named] += 1
-        regions = self._regions_of(sample) or []
-        self._phrases.update(dict.fromkeys((region.phrase.lower() for region in regions if region.phrase), 1))
-        if len(self._phrases) > _MOST_COUNTED:
-            self._phrases = Counter(dict(self._phrases.most_common(_MOST_COUNTED // 2)))
-
-    def fill(self, statistics: Statistics) -> None:
-        if self._regions_of.failure:
-            logger.warning("phrases are not counted where a sample has logits: %s", self._regions_of.failure)
-        statistics.numeric_fields = {name: Distribution.of(found) for name, found in self._numbers.items() if found}
-        statistics.phrases = dict(self._phrases.most_common(_COMMONEST))
-        statistics.classes = dict(self._classes.most_common(_COMMONEST))
-
-
-def _as_number(value: Any) -> float | None:
-    """A field as a number, or None. Text counts, as from a CSV file, but digits alone are more often a name."""
-    if isinstance(value, str):
-        return float(value) if DECIMAL.fullmatch(value) or value in ("0", "1") else None
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return float(value) if is_number and not abs(value) > 1e100 else None
+    samples: int
+    distributions: dict[str, Distribution]
+    image_formats: dict[str, int]
+    packing: Packing | None
+    skipped: dict[str, int]
+    numeric_fields: dict[str, Distribution]
+    phrases: dict[str, int]
+    classes: dict[str, int]
 
 
 def some_samples(shards: Sequence[Shard], count: int) -> Iterator[Sample]:
@@ -143,50 +116,61 @@ def some_samples(shards: Sequence[Shard], count: int) -> Iterator[Sample]:
 
 def measure(samples: Iterable[Sample], training: "Training | None" = None, shards: Sequence[Shard] = ()) -> Statistics:
     """The statistics of some samples. `shards` are those that they come from, which may name their classes."""
-    contents = _Contents(shards)
-    numbers: defaultdict[str, array[float]] = defaultdict(lambda: array("f"))
-    formats: Counter[str] = Counter()
-    skipped: Counter[str] = Counter()
-    uncut, lengths = array("q"), array("q")
-    task, uncut_task = (training.task(), replace(training, max_length=_UNCUT).task()) if training else (None, None)
-    rng = np.random.default_rng(0)
-    count = 0
+    classes_in, regions_of = {shard.label: shard.classes for shard in shards}, RegionReader()
+    numbers: defaultdict[str, array[Any]] = defaultdict(lambda: array("f"), tokens=array("q"))
+    fields: dict[str, array[float] | None] = {}
+    formats, phrases, classes, skipped = (Counter[str]() for _ in range(4))
+    task, uncut_task = (training.task(), training.build(_UNCUT)) if training else (None, None)
+    rng, lengths, count = np.random.default_rng(0), array("q"), 0
     for sample in samples:
         count += 1
-        contents.see(sample)
         for name, value in _measures(sample, formats):
             numbers[name].append(value)
-        try:
-            if training and training.shape:
+        _note_fields(sample, fields)
+        if (named := class_name_of(sample, classes_in.get(sample["__url__"]))) is not None:
+            classes[named] += 1
+        phrases.update(dict.fromkeys((one.phrase.lower() for one in regions_of(sample) or () if one.phrase), 1))
+        if len(phrases) > _MOST_COUNTED:
+            phrases = Counter(dict(phrases.most_common(_MOST_COUNTED // 2)))
+        if training and task and uncut_task:
+            try:
                 sample = training.shape(sample, rng=rng)
-            if task and uncut_task:
-                uncut.append(uncut_task.length(uncut_task.prepare(sample, rng)))
+                numbers["tokens"].append(uncut_task.length(uncut_task.prepare(sample, rng)))
                 lengths.append(task.length(task.prepare(sample, rng)))
-        except Skip as skip:
-            skipped[skip.reason] += 1
-    distributions = {name: Distribution.of(numbers[name]) for name in sorted(numbers, key=list(NAMES).index)}
-    distributions |= {"tokens": Distribution.of(uncut)} if uncut else {}
-    packing = _pack(lengths, uncut, training, task) if training and lengths else None
-    statistics = Statistics(count, distributions, dict(formats.most_common()), packing, dict(skipped))
-    contents.fill(statistics)
-    return statistics
+            except Skip as skip:
+                skipped[skip.reason] += 1
+    if regions_of.failure:
+        logger.warning("phrases are not counted where a sample has logits: %s", regions_of.failure)
+    return Statistics(
+        count,
+        {name: Distribution.of(numbers[name]) for name in NAMES if numbers[name]},
+        dict(formats.most_common()),
+        _pack(lengths, numbers["tokens"], training, task) if training and lengths else None,
+        dict(skipped),
+        {name: Distribution.of(found) for name, found in fields.items() if found},
+        dict(phrases.most_common(_COMMONEST)),
+        dict(classes.most_common(_COMMONEST)),
+    )
 
 
-NAMES = {
-    "width": "image width",
-    "height": "image height",
-    "aspect": "width / height",
-    "video_seconds": "video seconds",
-    "video_fps": "video frames a second",
-    "video_width": "video width",
-    "video_height": "video height",
-    "caption_characters": "caption characters",
-    "caption_words": "caption words",
-    "boxes": "boxes in a sample",
-    "box_area": "box area / image",
-    "tokens": "tokens in a sample",
-}
-"""The distributions, in order, each with its words."""
+def _note_fields(sample: Sample, fields: "dict[str, array[float] | None]") -> None:
+    """Add a sample's numbers to those of each field. A field that has held anything else becomes None."""
+    for name, value in (readable(sample, "fields") or {}).items():
+        is_empty = value is None or (isinstance(value, str) and not value)
+        if not is_empty and (name in fields or len(fields) < _MOST_FIELDS):
+            known, number = fields.setdefault(name, array("d")), _as_number(value)
+            if number is None or known is None:
+                fields[name] = None
+            elif math.isfinite(number):
+                known.append(number)
+
+
+def _as_number(value: Any) -> float | None:
+    """A field as a number, or None. Text counts, as from a CSV file, but digits alone are more often a name."""
+    if isinstance(value, str):
+        return float(value) if DECIMAL.fullmatch(value) or value in ("0", "1") else None
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return float(value) if is_number and not abs(value) > 1e100 else None
 
 
 def _measures(sample: Sample, formats: Counter[str]) -> Iterator[tuple[str, float]]:
@@ -209,7 +193,7 @@ def _measures(sample: Sample, formats: Counter[str]) -> Iterator[tuple[str, floa
 
 def _pack(lengths: Sequence[int], uncut: Sequence[float], training: "Training", task: Any) -> Packing:
     """The rows that a loader would make: shuffled and packed a block at a time, and closed by an EOS if it fits."""
-    max_length = training.max_length
+    max_length, closes = training.max_length, training.name != "ModelInputs"
     blocks = np.array_split(np.random.default_rng(0).permutation(lengths), -(-len(lengths) // _BLOCK_SAMPLES))
     if task.max_length is None:
         rows, used = len(lengths), sum(lengths)
@@ -219,6 +203,6 @@ def _pack(lengths: Sequence[int], uncut: Sequence[float], training: "Training", 
         rows = used = 0
         for block in blocks:
             for row in pack_tightly(block.tolist(), max_length):
-                rows, used = rows + 1, used + min(int(block[row].sum()) + training.closes_rows, max_length)
+                rows, used = rows + 1, used + min(int(block[row].sum()) + closes, max_length)
     cut = float((np.asarray(uncut) > max_length).mean())
     return Packing(max_length, used / (rows * max_length), len(lengths) / rows, cut)

@@ -88,19 +88,18 @@ def covering_order(count: int) -> Iterator[int]:
 def _read(shard: Shard, figures: _Figures, damage: list[Damage]) -> int:
     """Fill in a shard's figures by reading it. Gives the effort, in bytes."""
     fields: Counter[str] = Counter()
+    kinds: dict[str, Damage] = {}  # The first damage of each kind.
     count = effort = 0
     for _, entry in shard.scan():
         if isinstance(entry, Damage):
-            if len(damage) < _DAMAGE_KEPT and not any(
-                (known.shard, known.reason) == (entry.shard, entry.reason) for known in damage
-            ):
-                damage.append(entry)
+            kinds.setdefault(entry.reason, entry)
             continue
         count += 1
         for suffix, value in members(entry).items():
             fields[suffix] += 1
             effort += max(size_of(value), _LEAST_MEMBER_BYTES)
     figures.count, figures.fields = count, dict(fields)
+    damage += list(kinds.values())[: _DAMAGE_KEPT - len(damage)]
     if figures.size is None and not urls.is_local(shard.url):
         size = shard.attempt(lambda: shard.storage.size(shard.url))
         figures.size = None if isinstance(size, Damage) else size
@@ -110,24 +109,19 @@ def _read(shard: Shard, figures: _Figures, damage: list[Damage]) -> int:
 def _add_up(all_figures: list[_Figures], summary: Summary) -> None:
     """Fill in the totals. Shards that were not read count like the others, by their size where that is known."""
     counted = [figures for figures in all_figures if figures.count is not None]
-    summary.samples = sum(figures.count or 0 for figures in counted)
+    described = [figures for figures in all_figures if figures.fields is not None]
     sizes = [figures.size for figures in all_figures if figures.size is not None]
-    if sizes:
-        summary.bytes = round(sum(sizes) * len(all_figures) / len(sizes))
-    if len(counted) < len(all_figures):
-        counted_bytes = sum(figures.size or 0 for figures in counted)
-        by_size = len(sizes) == len(all_figures) and counted_bytes
-        scale = sum(sizes) / counted_bytes if by_size else len(all_figures) / len(counted)
-        summary.samples = round(summary.samples * scale)
-        summary.estimated.append("samples")
-    if 0 < len(sizes) < len(all_figures):
-        summary.estimated.append("bytes")
+    known = {"samples": counted, "bytes": sizes or all_figures, "fields": described}
+    summary.estimated = [figure for figure, some in known.items() if len(some) < len(all_figures)]
+    summary.bytes = round(sum(sizes) * len(all_figures) / len(sizes)) if sizes else None
+
+    counted_bytes = sum(figures.size or 0 for figures in counted)
+    by_size = len(sizes) == len(all_figures) and counted_bytes
+    scale = sum(sizes) / counted_bytes if by_size else len(all_figures) / (len(counted) or 1)
+    summary.samples = round(sum(figures.count or 0 for figures in counted) * scale)
 
     fields: Counter[str] = Counter()
-    described = [figures for figures in all_figures if figures.fields is not None]
     for figures in described:
         fields.update(figures.fields)
     scale = summary.samples / (sum(figures.count or 0 for figures in described) or 1)
     summary.fields = {suffix: round(count * scale) for suffix, count in sorted(fields.items())}
-    if len(described) < len(all_figures):
-        summary.estimated.append("fields")
