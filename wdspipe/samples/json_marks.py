@@ -5,10 +5,7 @@ The JSON stays the answer's text. Only the numbers are a region, which has no ph
 
 import json
 import re
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
-
-import numpy as np
 
 _NUMBER = r"\s*-?\d{1,6}(?:\.\d+)?\s*"
 WRITTEN = re.compile(
@@ -16,25 +13,8 @@ WRITTEN = re.compile(
 )
 """Qwen's, and Gemini's `box_2d` with y before x, while the numbers are still text."""
 
-_OBJECT = re.compile(r'\{\s*"(?:[^"\\\n]|\\.)*"(?:[^{}"]|"(?:[^"\\\n]|\\.)*")*\}')
 _NAME = re.compile(r'"\s*:\s*\Z')
 _LABEL = re.compile(r'"label"\s*:\s*("(?:[^"\\]|\\.)*")')
-
-
-def json_list(field: str, marks: Iterable[tuple[str, list[int]]]) -> str:
-    """An object on a line for each phrase with its numbers, as Qwen writes them."""
-    records = ({field: numbers} | ({"label": phrase} if phrase else {}) for phrase, numbers in marks)
-    return "[\n" + ",\n".join(f"\t{json.dumps(record, ensure_ascii=False)}" for record in records) + "\n]"
-
-
-def json_objects(text: str, field: str, count: int) -> Iterator[tuple[tuple[int, int], str, list[float]]]:
-    """The span, label and numbers of each. A list that was cut off still gives its whole objects."""
-    for match in _OBJECT.finditer(text):
-        with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            record = json.loads(match[0])
-            numbers = np.array(record[field], np.float64).reshape(count)
-            if (np.abs(numbers) < 1e6).all():
-                yield match.span(), str(record.get("label", "")), numbers.tolist()
 
 
 def awaits_value(before: object) -> bool:
