@@ -27,15 +27,13 @@ from wdspipe.samples.dialects.rows import (
     with_turns,
     without_turns,
 )
-from wdspipe.samples.json_marks import WRITTEN
 from wdspipe.samples.logits import LogitReader
-from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles
+from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles, video_members
 from wdspipe.samples.members import members as members_of
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import to_members
 from wdspipe.samples.transforms import Transform, transformed
-from wdspipe.samples.turns import ACCEPTED, Conversation
-from wdspipe.samples.videos import video_members
+from wdspipe.samples.turns import ACCEPTED, JSON_MARK, Conversation
 from wdspipe.shards.members import check_suffix, encode_member
 from wdspipe.shards.pickles.dump import dump_pickle, dump_tensor
 from wdspipe.shards.pickles.load import load_pickle
@@ -206,7 +204,7 @@ def _conversation_in(
 
 
 def _check_pixels_stay(conversation: Conversation, images: Sequence[PreparedImage]) -> None:
-    if any(image.changed == RESIZED for image in images) and WRITTEN.search(conversation.transcript().text):
+    if any(image.changed == RESIZED for image in images) and JSON_MARK.search(conversation.transcript().text):
         remedy = "pass --box-style qwen2.5-vl if they are pixels, or qwen3-vl if they run to 1000"
         raise BadSample("bad boxes", f"its image would be resized under coordinates that stay text: {remedy}")
 

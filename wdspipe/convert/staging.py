@@ -33,8 +33,8 @@ from wdspipe.convert.report import FirstSamples, why_not_for_models
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.videos import VideoPreparer
 from wdspipe.errors import BadSample, Skip
+from wdspipe.samples.members import videos_last
 from wdspipe.samples.sample import Sample
-from wdspipe.samples.videos import videos_last
 from wdspipe.shards.tar.headers import BLOCK, file_header
 from wdspipe.shards.writing.jobs import VERSION, SourceChanged
 from wdspipe.sources.base import Record, Rejected, content_digest

@@ -24,9 +24,9 @@ from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_containers import container_of
 from wdspipe.media.video_reading import decode, probe
 from wdspipe.media.video_writing import cut, encode, even_size
-from wdspipe.samples.dialects.videos import Footage, bounds_in, footage_of
+from wdspipe.samples.dialects.media import Footage, bounds_in, footage_of
+from wdspipe.samples.members import read_videos, video_members
 from wdspipe.samples.storing import image_member
-from wdspipe.samples.videos import read_videos, video_members
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import TIMELINE, VIDEO_SUFFIXES, is_video_name
 from wdspipe.sources.base import Record

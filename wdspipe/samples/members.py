@@ -1,16 +1,22 @@
-"""Which members hold a sample's images, caption and fields, and their values. What is unusable raises `BadSample`."""
+"""Which members hold a sample's media, caption and fields, and their values. What is unusable raises `BadSample`."""
 
 import base64
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from wdspipe.errors import BadSample
+from wdspipe.media.timeline import UNREADABLE, Timeline
+from wdspipe.media.video import StoredVideo
+from wdspipe.media.video_containers import container_of
 from wdspipe.shards.compression import decompress
-from wdspipe.shards.members import IMAGE_SUFFIXES
+from wdspipe.shards.members import IMAGE_SUFFIXES, TIMELINE, UNREAD, VIDEO_SUFFIXES
 from wdspipe.shards.shard import RawSample
+from wdspipe.shards.tables.roles import subject_kind, unloaded_subject
+from wdspipe.shards.tar.unread import Unread, sealed
 
 IMAGE_MEMBERS = frozenset(IMAGE_SUFFIXES)
 
@@ -31,6 +37,8 @@ _NO_FIELD = frozenset({*IMAGE_SUFFIXES, "pyd", "npy", "npz", "pth", "pkl", "pick
 _LONGEST_FIELD = 1 << 16
 _MOST_DIGITS = 18
 _COMPRESSED = ("gz", "bz2", "xz", "zst", "zstd")
+_DATA = frozenset("json pyd pkl pickle pth pt npy npz ten tb mp msg msgpack safetensors".split())
+"""Encodings of plain data, which are binary without being media."""
 
 
 class MemberRoles(NamedTuple):
@@ -40,11 +48,13 @@ class MemberRoles(NamedTuple):
         own: `jpg`, `png`, ... The first that is filled is the image.
         numbered: `0.jpg`, `1.jpg`, ...
         named: other images, such as `input.jpg`.
+        videos: `mp4`, or `0.mp4`, `1.mp4`, ..., or for want of those any such as `input.mp4`.
     """
 
     own: tuple[str, ...]
     numbered: tuple[str, ...]
     named: tuple[str, ...]
+    videos: tuple[str, ...]
     captions: tuple[str, ...]
     json: tuple[str, ...]
 
@@ -58,10 +68,14 @@ def member_roles(names: tuple[str, ...]) -> MemberRoles:
 
     prefixed = [name for name in names if "." in uncompressed_name(name) and kind_of(name) in IMAGE_MEMBERS]
     numbered = [name for name in prefixed if _prefix(name).isdecimal()]
+    videos = tuple(name for name in names if name.rpartition(".")[2] in VIDEO_SUFFIXES)
+    own_videos = tuple(name for name in VIDEO_SUFFIXES if name in videos)
+    by_number = {int(prefix): name for name in videos if (prefix := name.rpartition(".")[0]).isdecimal()}
     return MemberRoles(
         own=called(*IMAGE_SUFFIXES),
         numbered=tuple(sorted(numbered, key=lambda name: int(_prefix(name)))),
         named=tuple(name for name in prefixed if name not in numbered),
+        videos=own_videos[:1] + tuple(by_number[number] for number in sorted(by_number)) or videos,
         captions=called(*_CAPTIONS),
         json=called("json"),
     )
@@ -159,6 +173,68 @@ def embedded_image(value: Any) -> bytes:
         return base64.b64decode(value)
     except (ValueError, TypeError):
         raise BadSample("unreadable image", f"{EMBEDDED_IMAGES} is not base64") from None
+
+
+def video_members(sample: RawSample) -> list[str]:
+    """Those that hold its videos, read yet or not. Each may have its timeline beside it: `mp4` and `mp4.json`."""
+    if isinstance(column := sample.get("video"), bytes) and container_of(column):  # A table's.
+        return ["video"]
+    return [name for name in member_roles(tuple(sample)).videos if dict.get(sample, name, b"") is not None]
+
+
+def read_videos(sample: RawSample) -> list[StoredVideo]:
+    names = video_members(sample)
+    if len(names) > 1 and not all(name.partition(".")[0].isdecimal() for name in names):  # Their order is unknown.
+        raise missing(sample, "mp4, or 0.mp4, 1.mp4, ... for several videos,")
+    return [_video(sample, name) for name in names]
+
+
+def videos_last(members: dict[str, bytes]) -> dict[str, bytes]:
+    """Timelines go first and videos last, so that a reader can stop before the videos."""
+    names = video_members(members)
+    timelines = {name + TIMELINE: members[name + TIMELINE] for name in names if name + TIMELINE in members}
+    head = timelines | {name: data for name, data in members.items() if name not in names}
+    return (sealed(head) if timelines else head) | {name: members[name] for name in names}
+
+
+def _video(sample: RawSample, name: str) -> StoredVideo:
+    content: Any = dict.get(sample, name, sample.get(UNREAD, {}).get(name))  # `sample[name]` would read it.
+    if not isinstance(content, bytes | Unread):
+        raise BadSample(UNREADABLE, f"{name} is a {type(content).__name__}, not bytes")
+    stored = sample.get(name + TIMELINE)
+    timeline = Timeline.from_json(stored) if isinstance(stored, bytes) and b'"origin"' in stored else None
+    if timeline and timeline.file_bytes != (content.size if isinstance(content, Unread) else len(content)):
+        timeline = None  # Another video has been put in its place.
+    return StoredVideo(content, timeline)
+
+
+def refuse_media(fields: Mapping[str, Any], has_images: bool = True, has_videos: bool = False) -> None:
+    """Raise `BadSample` if these members or fields hold or name a medium that is not loaded.
+
+    Words about it must not be learned without it.
+    """
+    if has_videos:
+        fields = {name: value for name, value in fields.items() if subject_kind(name) != "video"}
+    if subject := unloaded_subject(fields, has_images or has_videos):
+        kind, name = subject
+        if kind == "image":
+            raise BadSample("missing member", f"{name} names an image, which the sample does not hold")
+        raise media_refusal(kind, name)
+
+
+def media_refusal(kind: str, found: str) -> BadSample:
+    why = "no video goes with it as a member such as mp4" if kind == "video" else "only images and videos can be used"
+    return BadSample(kind, f"it has {found}, and {why}")
+
+
+def refuse_unknown_media(members: Mapping[str, Any]) -> None:
+    """For a sample without images: a binary member that is no plain data is most likely what its words are about."""
+    for name, value in members.items():
+        if kind_of(name) in IMAGE_MEMBERS or not isinstance(value, bytes):
+            continue
+        if kind_of(name) not in {*_DATA, "txt"} and b"\0" in value[:1024]:
+            found = f"{name} is not known as one, and the sample has {', '.join(members)}"
+            raise BadSample("unknown medium", f"an image is wanted, but {found}; `columns=` renames members")
 
 
 def text_of(sample: RawSample, name: str) -> str:

@@ -17,7 +17,7 @@ from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, found_
 from wdspipe.samples.caching import CachingDict, lazy
 from wdspipe.samples.caption_lists import listed_captions
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD, EveryField
-from wdspipe.samples.dialects.images import image_names, image_or_name
+from wdspipe.samples.dialects.media import image_names, image_or_name
 from wdspipe.samples.dialects.parsing import parse_conversation
 from wdspipe.samples.dialects.rows import check_prompt, conversation_row, may_hold_turns, without_turns
 from wdspipe.samples.members import (
@@ -38,13 +38,15 @@ from wdspipe.samples.members import (
     members,
     missing,
     plain_members,
+    read_videos,
+    refuse_media,
+    refuse_unknown_media,
     text_of,
+    video_members,
 )
 from wdspipe.samples.regions import Region
 from wdspipe.samples.storing import plain_kind, to_members
 from wdspipe.samples.turns import ACCEPTED, REJECTED, Conversation
-from wdspipe.samples.unloaded import refuse_media, refuse_unknown_media
-from wdspipe.samples.videos import read_videos, video_members
 from wdspipe.shards.members import UNJOINED, UNREAD
 from wdspipe.shards.shard import RawSample
 from wdspipe.shards.tables.roles import question_and_answer

@@ -4,14 +4,18 @@ That form is transformers' `messages`. A region is a text part, its phrase, with
 template can print it:
 
     {"type": "text", "text": "the kite", "region": {"image": 0, "boxes": [[0.1, 0.2, 0.5, 0.6]]}}
+
+An answer in JSON, such as `{"bbox_2d": [1, 2, 3, 4], "colour": "red"}`, stays text. Only its numbers are a region.
 """
 
+import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from wdspipe.errors import BadSample
-from wdspipe.samples.json_marks import awaits_value, label_around
 from wdspipe.samples.members import checked_text
 from wdspipe.samples.regions import Region, Span
 
@@ -19,6 +23,14 @@ REGION = "region"
 ACCEPTED, REJECTED = "wdspipe_accepted", "wdspipe_rejected"
 """The fields of `json` that hold a conversation's `accepted` and `rejected`."""
 ROLES = ("system", "user", "assistant", "tool")
+
+_NUMBER = r"\s*-?\d{1,6}(?:\.\d+)?\s*"
+JSON_MARK = re.compile(
+    rf'"(?P<field>b?box|point)_2d"\s*:\s*(?P<numbers>\[{_NUMBER},{_NUMBER}(?:,{_NUMBER},{_NUMBER})?\])'
+)
+"""Such a value while its numbers are still text: Qwen's, and Gemini's `box_2d` with y before x."""
+_NAME = re.compile(r'"\s*:\s*\Z')
+_LABEL = re.compile(r'"label"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 class ImagePart(NamedTuple):
@@ -133,7 +145,7 @@ class Conversation:
         for turn in self.turns:
             for before, part, after in zip(["", *turn.parts], turn.parts, [*turn.parts[1:], ""], strict=False):
                 if isinstance(part, Region) and part.marks:
-                    label = label_around(str(before), after) if awaits_value(before) else ""
+                    label = _label_around(str(before), after) if awaits_value(before) else ""
                     found.append(Region(part.phrase or label or waiting, part.boxes, part.image, points=part.points))
                 elif isinstance(part, Region):
                     waiting = part.phrase
@@ -172,6 +184,19 @@ def region_in(part: Mapping[str, Any]) -> Region:
     if not all(((values >= 0) & (values <= 1)).all() for values in (region.boxes, region.points)):
         raise BadSample("bad boxes", "a region's marks must be fractions of its image")
     return region
+
+
+def awaits_value(before: object) -> bool:
+    """Whether this part of a turn is text that ends with the name of a field."""
+    return isinstance(before, str) and _NAME.search(before[-40:]) is not None
+
+
+def _label_around(before: str, after: object) -> str:
+    """The `label` of the object in which a value stands between these two parts."""
+    fields = before.rpartition("{")[2] + (after.partition("}")[0] if isinstance(after, str) else "")
+    with suppress(ValueError):
+        return str(json.loads(found[1])) if (found := _LABEL.search(fields)) else ""
+    return ""
 
 
 def _image_numbers(turns: Sequence[Turn]) -> list[int]:

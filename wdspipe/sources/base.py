@@ -18,7 +18,7 @@ from wdspipe.storage.access import Storage
 from wdspipe.storage.urls import without_signatures
 
 if TYPE_CHECKING:
-    from wdspipe.samples.dialects.videos import Footage
+    from wdspipe.samples.dialects.media import Footage
 
 SPLITS = ("train", "val", "valid", "validation", "dev", "test", "eval")
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from wdspipe.samples.dialects.media import bounds_in, video_fields, videos_in
 from wdspipe.samples.dialects.rows import turns_field
-from wdspipe.samples.dialects.videos import bounds_in, video_fields, videos_in
 from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.layout import ROW_FAULTS, row_fault
 

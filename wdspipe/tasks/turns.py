@@ -8,16 +8,14 @@ from typing import Any
 
 from wdspipe.errors import Skip
 from wdspipe.media.geometry import Size, View
-from wdspipe.samples.box_styles import ALL_STYLES, STYLES, BoxStyle
-from wdspipe.samples.json_marks import WRITTEN, awaits_value
+from wdspipe.samples.box_styles import POINT_NOTATIONS, STYLES, BoxStyle
 from wdspipe.samples.members import checked_text
 from wdspipe.samples.phrases import OUT_OF_FRAME
 from wdspipe.samples.regions import Region, Span
-from wdspipe.samples.turns import Conversation, ImagePart, TurnPart, VideoPart
+from wdspipe.samples.turns import JSON_MARK, Conversation, ImagePart, TurnPart, VideoPart, awaits_value
 from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, MediumPart, Message
 from wdspipe.tasks.encoding import Guard, whole
 
-_POINT_STYLES = list({type(style.points): style.points for style in ALL_STYLES.values()}.values())
 _DIGIT = re.compile(r"[0-9]")
 _BITS = re.compile(r"(?<!\[)\[[01, ]+\]$")
 """Such as `[0, 1, 1, 0]`, which LLaVA's style would take for a box."""
@@ -96,7 +94,7 @@ class TurnWording:
         if len(region.boxes) and field.rstrip(": \n").endswith('"box_2d"'):  # Its name says that y comes first.
             style = STYLES["gemma4"]
         text = style.write("", region.boxes, size) if len(region.boxes) else style.write_points("", region.points, size)
-        values = [found["numbers"] for found in WRITTEN.finditer(text)]
+        values = [found["numbers"] for found in JSON_MARK.finditer(text)]
         return values[0] if len(values) == 1 else f"[{', '.join(values)}]"
 
 
@@ -113,7 +111,7 @@ def _has_marks(style: BoxStyle, text: str) -> bool:
 def _written_marks(text: str) -> list[Span]:
     """Where any named style finds boxes or points in the text. Places that overlap are joined."""
     found = [one[:2] for style in STYLES.values() for one in style.find(text, (1, 1))]
-    found += [one[:2] for points in _POINT_STYLES for one in points.find(text, (1, 1))]
+    found += [one[:2] for points in POINT_NOTATIONS for one in points.find(text, (1, 1))]
     spans: list[Span] = []
     for start, end in sorted(found):
         if _BITS.search(text, start, end):

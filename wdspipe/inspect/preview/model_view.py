@@ -32,8 +32,7 @@ from wdspipe.media.geometry import Size
 from wdspipe.media.normalization import Normalization
 from wdspipe.samples import markers
 from wdspipe.samples.annotations import Annotation
-from wdspipe.samples.box_styles import BoxStyle, NamedStyle
-from wdspipe.samples.point_styles import Written
+from wdspipe.samples.box_styles import BoxStyle, NamedStyle, Written
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.transforms import Transform
 from wdspipe.shards.finding.locate import locate

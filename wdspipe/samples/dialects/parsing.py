@@ -9,14 +9,32 @@ from wdspipe.errors import BadSample
 from wdspipe.media.image import StoredImage
 from wdspipe.samples.dialects.fields import check_fields, flag_in, is_filled, known_fields, refusal
 from wdspipe.samples.dialects.objects import with_objects
-from wdspipe.samples.dialects.placeholders import NUMBERED, PLACEHOLDER, PLAIN, Mention, split_at
 from wdspipe.samples.dialects.rows import SYSTEM_PROMPTS, continued, speaker_of, turn_text, turns_field, without_answer
+from wdspipe.samples.members import media_refusal, refuse_media
 from wdspipe.samples.regions import Region
 from wdspipe.samples.turns import ACCEPTED, REGION, Conversation, ImagePart, Turn, TurnPart, VideoPart, region_in
-from wdspipe.samples.unloaded import refuse_media, refuse_media_placeholders
 from wdspipe.shards.tables.roles import decoded_json, items_in
 
+# The text with which each trainer marks a medium's place in a question.
+_PLACEHOLDER = "<image>"
+_MARKS = (
+    _PLACEHOLDER,
+    r"(?:<Img>)?<ImageHere>(?:</Img>)?",
+    r"(?:<img>)?(?:<IMG_CONTEXT>)+(?:</img>)?",
+    r"(?:<\|vision_start\|>)?(?:<\|image_pad\|>)+(?:<\|vision_end\|>)?",
+    r"<\|image\|>|<start_of_image>|<image_placeholder>",
+    r"<img>(?P<name>[^<>\n]+)</img>",
+)
+_PLAIN = re.compile("|".join(_MARKS))
+_NUMBERED = re.compile(r"<\|?(?:image|img)[ _-]?(?P<number>\d{1,3})\|?>", re.IGNORECASE)
+"""Beside plain placeholders these are only words, which refer to the images that those have placed."""
 _VIDEO = re.compile(r"<video>|(?:<\|vision_start\|>)?<\|video_pad\|>(?:<\|vision_end\|>)?")
+_UNFILLED = {
+    kind: re.compile(rf"^\s*<({words})>|<({words})>\s*$", re.MULTILINE)
+    for kind, words in (("video", "video"), ("sound", "audio|speech|sound"))
+}
+"""A placeholder stands at either end of a line. Within a sentence it is a word about HTML."""
+
 _CALL = "call"
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -46,7 +64,20 @@ _BY_TYPE = {
     "tool_use": _OF_A_PART | {"input"},
 }
 
-_RawPart: TypeAlias = str | Mention | VideoPart | Region
+
+class _Mention(NamedTuple):
+    """An image in a turn, before the images are counted.
+
+    Attributes:
+        name: its name, or the image itself, if the turn gives that.
+        number: which of the row's images it is, if the turn says. Some count from 0, and others from 1.
+    """
+
+    name: Any = None
+    number: int | None = None
+
+
+_RawPart: TypeAlias = str | _Mention | VideoPart | Region
 
 
 class _RawTurn(NamedTuple):
@@ -80,7 +111,7 @@ def parse_conversation(
         return with_objects(placed, row, images, ignored)
 
     turns = read(written := _written_turns(row))
-    if images and any(turn.learned and list(turn.parts) == [PLACEHOLDER] for turn in turns):
+    if images and any(turn.learned and list(turn.parts) == [_PLACEHOLDER] for turn in turns):
         raise BadSample("bad conversation", "an answer is an image, and only text can be learned")
     if len(turns) == 1 and all(
         isinstance(part, ImagePart | VideoPart) or not str(part).strip() for part in turns[0].parts
@@ -99,7 +130,7 @@ def images_in_turns(row: Mapping[str, Any]) -> list[Any]:
     if all(len(turn) == 2 and _names_no_image(turn.get("value") or turn.get("content")) for turn in written):
         return []  # Most rows, which need not be parsed twice.
     return [
-        part.name for turn in _turns(row, written) for part in turn.parts if isinstance(part, Mention) and part.name
+        part.name for turn in _turns(row, written) for part in turn.parts if isinstance(part, _Mention) and part.name
     ]
 
 
@@ -206,25 +237,34 @@ def _turns(row: Mapping[str, Any], written: list[dict[str, Any]]) -> list[_RawTu
 def _placeholder_in(contents: list[list[_RawPart]]) -> re.Pattern[str] | None:
     """What marks the images' places in text. Where any image is a typed part, all are, and the rest is only text."""
     parts = [part for parts in contents for part in parts]
-    if any(isinstance(part, Mention) for part in parts):
+    if any(isinstance(part, _Mention) for part in parts):
         return None
     texts = [part for part in parts if isinstance(part, str) and "<" in part]
-    return (PLAIN if any(map(PLAIN.search, texts)) else NUMBERED) if texts else None
+    return (_PLAIN if any(map(_PLAIN.search, texts)) else _NUMBERED) if texts else None
 
 
 def _split(parts: list[_RawPart], placeholder: re.Pattern[str]) -> list[_RawPart]:
+    """The parts, with the medium that it stands for in place of each placeholder."""
     pieces: list[_RawPart] = []
     for part in parts:
-        pieces += split_at(placeholder, part) if isinstance(part, str) and "<" in part else [part]
+        if isinstance(part, str) and "<" in part:
+            text, reached = part, 0
+            for found in placeholder.finditer(text):
+                name, number = map(found.groupdict().get, ("name", "number"))
+                medium = VideoPart() if placeholder is _VIDEO else _Mention(name, int(number) if number else None)
+                pieces += text[reached : found.start()], medium
+                reached = found.end()
+            part = text[reached:]
+        pieces.append(part)
     return pieces
 
 
 def _with_own_images(parts: list[_RawPart], names: list[Any]) -> list[_RawPart]:
     """A turn may list its images beside its text. They fill its placeholders, or else go first."""
-    if not any(isinstance(part, Mention) for part in parts):
-        return [*map(Mention, names), *parts]
+    if not any(isinstance(part, _Mention) for part in parts):
+        return [*map(_Mention, names), *parts]
     left = iter(names)
-    return [Mention(next(left, None)) if isinstance(part, Mention) and not part.name else part for part in parts]
+    return [_Mention(next(left, None)) if isinstance(part, _Mention) and not part.name else part for part in parts]
 
 
 def _single_turns(turn: dict[str, Any]) -> list[dict[str, Any]]:
@@ -273,7 +313,7 @@ def _typed_part(part: dict[str, Any]) -> _RawPart:
         if isinstance(source := given.get("source"), dict):
             name = source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
         name = name["url"] if isinstance(name, dict) and "url" in name else name
-        return Mention(name, int(given["index"]) if "index" in given and not name else None)
+        return _Mention(name, int(given["index"]) if "index" in given and not name else None)
     if kind in ("video", "video_url"):
         return VideoPart()
     refuse_media({kind: "a turn's part"})
@@ -309,7 +349,7 @@ def _with_system(row: Mapping[str, Any], turns: list[_RawTurn]) -> list[_RawTurn
     return [_RawTurn("system", [turn_text(prompt)]), *turns]
 
 
-def _image_numbers(mentions: list[Mention], images: int) -> Sequence[int]:
+def _image_numbers(mentions: list[_Mention], images: int) -> Sequence[int]:
     """The image that each mention stands for. Numbered ones may come in any order, and more than once."""
     numbers = [mention.number for mention in mentions if mention.number is not None]
     if numbers and len(numbers) == len(mentions):
@@ -318,7 +358,7 @@ def _image_numbers(mentions: list[Mention], images: int) -> Sequence[int]:
             return [number - first for number in numbers]
         raise BadSample("bad conversation", f"it places the images {sorted(set(numbers))}, and has {images}")
     if len(mentions) not in (0, images):
-        raise BadSample("bad conversation", f"it has {PLACEHOLDER} {len(mentions)} times, and {images} images")
+        raise BadSample("bad conversation", f"it has {_PLACEHOLDER} {len(mentions)} times, and {images} images")
     return range(images)
 
 
@@ -331,36 +371,32 @@ def _with_videos_placed(raw: list[_RawTurn], videos: int, images: int) -> list[_
 
     if videos and not places():
         for turn in asking:
-            turn.parts[:] = [piece for part in turn.parts for piece in _split_at_videos(part)]
+            turn.parts[:] = _split(turn.parts, _VIDEO)
     if videos and not places() and not images:
         for turn in asking:
-            turn.parts[:] = [VideoPart() if isinstance(part, Mention) else part for part in turn.parts]
+            turn.parts[:] = [VideoPart() if isinstance(part, _Mention) else part for part in turn.parts]
     if videos and not places():
         next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [VideoPart(), "\n"] * videos
-    refuse_media_placeholders([part for turn in asking for part in turn.parts])
+    for text in (part for turn in asking for part in turn.parts if isinstance(part, str) and "<" in part):
+        for kind, placeholder in _UNFILLED.items():
+            if found := placeholder.search(text):
+                raise media_refusal(kind, found[0].strip())
     if places() != videos:
         counts = f"it has {places()} places for videos, and {videos} videos"
         raise BadSample("bad conversation" if videos else "video", counts)
     return raw
 
 
-def _split_at_videos(part: _RawPart) -> list[_RawPart]:
-    if not isinstance(part, str):
-        return [part]
-    first, *later = _VIDEO.split(part)
-    return [first, *(piece for text in later for piece in (VideoPart(), text))]
-
-
 def _with_images_placed(raw: list[_RawTurn], images: int) -> list[Turn]:
-    mentions = [part for turn in raw for part in turn.parts if isinstance(part, Mention)]
+    mentions = [part for turn in raw for part in turn.parts if isinstance(part, _Mention)]
     numbers = iter(_image_numbers(mentions, images))
     if not mentions:
-        next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [Mention(), "\n"] * images
+        next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [_Mention(), "\n"] * images
     turns = []
     for role, parts, learned in raw:
         placed: list[TurnPart] = []
         for part in parts:
-            if isinstance(part, Mention):
+            if isinstance(part, _Mention):
                 placed.append(ImagePart(next(numbers)))
             elif placed and isinstance(placed[-1], str) and isinstance(part, str):
                 placed[-1] += part

@@ -15,15 +15,12 @@ from wdspipe.errors import BadSample
 from wdspipe.media.boxes import Boxes
 from wdspipe.media.decoding import read_header
 from wdspipe.media.geometry import Size, within_budget
-from wdspipe.samples import json_marks
-from wdspipe.samples.box_styles import ALL_STYLES, STYLES, NamedStyle, box_style
-from wdspipe.samples.dialects.images import image_fields, image_names, image_or_name
+from wdspipe.samples.box_styles import POINT_NOTATIONS, STYLES, NamedStyle, Written, box_style
+from wdspipe.samples.dialects.media import fields_for_videos, image_fields, image_names, image_or_name, video_fields
 from wdspipe.samples.dialects.objects import BOX_PLACEHOLDER, REFERENCE
 from wdspipe.samples.dialects.rows import fields_read, has_turns, turns_field, with_turns
-from wdspipe.samples.dialects.videos import fields_for_videos, video_fields
 from wdspipe.samples.members import EMBEDDED_IMAGES, images_in
-from wdspipe.samples.point_styles import Written
-from wdspipe.samples.turns import ACCEPTED
+from wdspipe.samples.turns import ACCEPTED, JSON_MARK
 from wdspipe.shards.tables.roles import CAPTIONS, IMAGE_FIELDS, match
 from wdspipe.sources.base import Record
 from wdspipe.sources.layout import Layout, RowLayout, text_of, without
@@ -36,7 +33,6 @@ _MAY_HAVE_MARKS = re.compile(r"[0-9<](?:\s*,\s*\d|><|point|(?<!<)(?:\D{1,24}\d+)
 """A quick look, since trying every style on every text takes longer than the rest of a conversion."""
 _NUMBER = r"\s*\d{1,4}(?:\.\d+)?\s*"
 _BARE = re.compile(rf"[\[(]{_NUMBER},{_NUMBER}(?:,{_NUMBER},{_NUMBER})?[\])]")
-_POINT_STYLES = list({type(style.points): style.points for style in ALL_STYLES.values()}.values())
 
 
 class ConversationFile(RowLayout):
@@ -179,9 +175,9 @@ def _marks_in(text: str, style: NamedStyle, size: Size = (1, 1)) -> Iterator[Wri
     for start, end, phrase, rows in (*style.find(text, size), *style.points.find(text, size)):
         if style.name == "llava" and rows.shape[1] == 4:  # Its boxes stand in running text, which marks no phrase.
             yield Written(text.index("[", start + len(phrase)), end, "", _unpadded(rows, size))
-        elif not json_marks.WRITTEN.search(text, start, end):
+        elif not JSON_MARK.search(text, start, end):
             yield Written(start, end, phrase, rows)
-    for found in json_marks.WRITTEN.finditer(text):
+    for found in JSON_MARK.finditer(text):
         is_gemini = found["field"] == "box"
         if not style.name.startswith("gemma" if is_gemini else "qwen"):
             continue
@@ -196,7 +192,7 @@ def _notes_on(texts: list[str]) -> dict[str, int]:
         return {}
     if any(style.find(text, (1, 1)) for text in texts for style in STYLES.values()):
         return {"conversations whose boxes stay text (see --box-style)": 1}
-    if any(any(True for _ in style.find(text, (1, 1))) for text in texts for style in _POINT_STYLES):
+    if any(any(True for _ in style.find(text, (1, 1))) for text in texts for style in POINT_NOTATIONS):
         return {"conversations whose points stay text (see --box-style)": 1}
     return {"conversations with numbers like coordinates, which stay text": any(map(_BARE.search, texts))}
 

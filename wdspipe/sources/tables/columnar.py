@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from wdspipe.errors import UsageError
-from wdspipe.samples.dialects.videos import video_fields
-from wdspipe.samples.unloaded import refuse_media
+from wdspipe.samples.dialects.media import video_fields
+from wdspipe.samples.members import refuse_media
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.finding.locator import PARQUET_NAME
 from wdspipe.shards.members import IMAGE_SUFFIXES

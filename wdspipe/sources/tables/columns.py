@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from wdspipe.errors import BadSample, UsageError
-from wdspipe.samples.dialects.images import image_or_name
+from wdspipe.samples.dialects.media import image_or_name
 from wdspipe.shards.tables import roles
 from wdspipe.shards.tables.roles import BOX_COLUMNS, ColumnRoles, Schema, folded, listed, match
 from wdspipe.sources.base import Options, Phrase, Record

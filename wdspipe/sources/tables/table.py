@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from wdspipe.errors import BadSample, DataError, UsageError
+from wdspipe.samples.dialects.media import fields_for_videos, video_fields
 from wdspipe.samples.dialects.rows import has_turns
-from wdspipe.samples.dialects.videos import fields_for_videos, video_fields
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.tables import roles

@@ -1,1 +1,0 @@
-from wdspipe.samples.box_styles import Written as Written
