@@ -3,8 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from wdspipe.cli.options import option
 from wdspipe.cli.printing import counted, plain, print_counts, print_json, print_written, progress
@@ -14,13 +13,10 @@ if TYPE_CHECKING:
     from wdspipe.curate.joining import Match
     from wdspipe.predict.mapping import MapReport
 
-Joins = Annotated[
-    list[Path] | None,
-    option("FILE", "Add the columns of a parquet, CSV or JSON lines file, by its column key. Repeatable.", "--join"),
-]
-Encoding = Annotated[str | None, option("NAME", "That of the text files given, as in cp1252.  [default: UTF-8]")]
-Cluster = Annotated[str | None, option("ADDRESS", "Read the shards on this Dask scheduler's workers.")]
-RowsFile = Annotated[str, option("FILE", "The .jsonl, .parquet or .csv file to write.", "--out", "-o")]
+JOINS = option("FILE", "Add the columns of a parquet, CSV or JSON lines file, by its column key. Repeatable.", "--join")
+ENCODING = option("NAME", "That of the text files given, as in cp1252.  [default: UTF-8]")
+CLUSTER = option("ADDRESS", "Read the shards on this Dask scheduler's workers.")
+ROWS_FILE = option("FILE", "The .jsonl, .parquet or .csv file to write.", "--out", "-o", default=...)
 
 
 def work_of(workers: int | None, cluster: str | None = None) -> Work:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial, wraps
 from inspect import Signature, signature
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -58,31 +58,27 @@ def sources_in(locations: list[str]) -> list["ListedSource"]:
     return mix_in(locations) or [ListedSource(locations)]
 
 
-def option(metavar: str, text: str, *names: str, group: str | None = None, **more: Any) -> Any:
-    """An option with a value. `group` is its heading in `--help`."""
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=group, **more)
+def argument(metavar: str, text: str, default: Any = ...) -> Any:
+    return typer.Argument(default, metavar=metavar, help=text)
+
+
+def option(metavar: str, text: str, *names: str, default: Any = None, group: str | None = None, **more: Any) -> Any:
+    """An option with a value, which is required if its default is `...`. `group` is its heading in `--help`."""
+    return typer.Option(default, *names, metavar=metavar, help=text, rich_help_panel=group, **more)
 
 
 def switch(name: str, text: str, *, group: str | None = None) -> Any:
-    return typer.Option(name, help=text, rich_help_panel=group)
+    return typer.Option(False, name, help=text, rich_help_panel=group)
 
 
-ShardsArgument = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="SHARDS...", help="Files, folders, manifests, brace patterns, globs, URLs or pipe: commands."
-    ),
-]
-ShardsOrMixArgument = Annotated[
-    list[str],
-    typer.Argument(metavar="SHARDS...", help="Files, folders, patterns, URLs or pipe: commands, or one mix's file."),
-]
-MixBy = Annotated[str, option("samples|tokens", "What a mix's weights are shares of.")]
-AsJson = Annotated[bool, switch("--json", "Print JSON.")]
-SampleLimit = Annotated[int | None, option("N", "Stop after N samples.", "--limit", "-n", min=1)]
-WorkerCount = Annotated[int | None, option("N", "Parallel workers.  [default: one for each core, up to 16]", min=1)]
-Overwrite = Annotated[bool, switch("--overwrite", "Replace what an earlier job wrote there.")]
-Strict = Annotated[bool, switch("--strict", "Stop at the first sample that is rejected.")]
+SHARDS = argument("SHARDS...", "Files, folders, manifests, brace patterns, globs, URLs or pipe: commands.")
+SHARDS_OR_MIX = argument("SHARDS...", "Files, folders, patterns, URLs or pipe: commands, or one mix's file.")
+MIX_BY = option("samples|tokens", "What a mix's weights are shares of.", default="samples")
+AS_JSON = switch("--json", "Print JSON.")
+LIMIT = option("N", "Stop after N samples.", "--limit", "-n", min=1)
+WORKERS = option("N", "Parallel workers.  [default: one for each core, up to 16]", min=1)
+OVERWRITE = switch("--overwrite", "Replace what an earlier job wrote there.")
+STRICT = switch("--strict", "Stop at the first sample that is rejected.")
 
 _row_option = partial(option, group="Rows, as a Loader makes them")
 _filter_option = partial(option, group="Filters")
@@ -108,18 +104,16 @@ def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]]
 
 
 def filters(
-    caption: Annotated[str | None, _filter_option("REGEX", "Only captions that hold this, whatever the case.")] = None,
-    key: Annotated[str | None, _filter_option("GLOB", "Only keys that match, as in 'cat_*'.")] = None,
-    has: Annotated[list[str] | None, _filter_option("FIELD", "Only samples with it. Repeatable.")] = None,
-    lacks: Annotated[list[str] | None, _filter_option("FIELD", "Only samples without it. Repeatable.")] = None,
-    min_size: Annotated[
-        int | None, _filter_option("SIZE", "Only samples of at least this size, as in 20kB.", parser=parse_bytes)
-    ] = None,
-    max_size: Annotated[
-        int | None, _filter_option("SIZE", "Only samples of at most this size.", parser=parse_bytes)
-    ] = None,
-    min_side: Annotated[int | None, _filter_option("PIXELS", "Only images with no shorter side.")] = None,
-    max_side: Annotated[int | None, _filter_option("PIXELS", "Only images with no longer side.")] = None,
+    caption: str | None = _filter_option("REGEX", "Only captions that hold this, whatever the case."),
+    key: str | None = _filter_option("GLOB", "Only keys that match, as in 'cat_*'."),
+    has: list[str] | None = _filter_option("FIELD", "Only samples with it. Repeatable."),
+    lacks: list[str] | None = _filter_option("FIELD", "Only samples without it. Repeatable."),
+    min_size: int | None = _filter_option(
+        "SIZE", "Only samples of at least this size, as in 20kB.", parser=parse_bytes
+    ),
+    max_size: int | None = _filter_option("SIZE", "Only samples of at most this size.", parser=parse_bytes),
+    min_side: int | None = _filter_option("PIXELS", "Only images with no shorter side."),
+    max_side: int | None = _filter_option("PIXELS", "Only images with no longer side."),
 ) -> "Filter":
     from wdspipe.inspect.choosing import Filter
 
@@ -127,19 +121,15 @@ def filters(
 
 
 def rows(
-    tokenizer: Annotated[
-        str | None, _row_option("NAME", "A Hugging Face name or folder. Samples are then made into rows of tokens.")
-    ] = None,
-    processor: Annotated[
-        str | None, _row_option("NAME", "The same for a vision-language model: the rows of ModelInputs.")
-    ] = None,
-    max_length: Annotated[
-        int | None, _row_option("N", "Tokens in a row.  [default: 608, or 4096 with --processor]", min=1)
-    ] = None,
-    image_tokens: Annotated[int, _row_option("N", "Token slots for each image.", min=1)] = 256,
-    settings: Annotated[
-        list[str] | None, _row_option("NAME=VALUE", "An option of the task: use_format_v2=true. Repeatable.", "--set")
-    ] = None,
+    tokenizer: str | None = _row_option(
+        "NAME", "A Hugging Face name or folder. Samples are then made into rows of tokens."
+    ),
+    processor: str | None = _row_option("NAME", "The same for a vision-language model: the rows of ModelInputs."),
+    max_length: int | None = _row_option("N", "Tokens in a row.  [default: 608, or 4096 with --processor]", min=1),
+    image_tokens: int = _row_option("N", "Token slots for each image.", default=256, min=1),
+    settings: list[str] | None = _row_option(
+        "NAME=VALUE", "An option of the task: use_format_v2=true. Repeatable.", "--set"
+    ),
 ) -> "Reader | None":
     """None without a tokenizer or a processor, and then torch is not imported."""
     if tokenizer is None and processor is None:

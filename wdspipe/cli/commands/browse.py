@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option
@@ -13,19 +12,15 @@ from wdspipe.curate.predictions import Reading
 
 
 def browse(
-    shards: options.ShardsArgument,
-    predictions: Annotated[
-        Path | None, option("FILE", "Show the answers of `predict`, or of `score -o`, beside the truth.")
-    ] = None,
-    joins: jobs.Joins = None,
-    box_style: Annotated[str | None, option("NAME", "How to read boxes in predictions that are only text.")] = None,
-    processor: Annotated[str | None, option("NAME", "The processor that made the prompts of those.")] = None,
-    encoding: jobs.Encoding = None,
-    port: Annotated[
-        int | None, option("N", f"The port on 127.0.0.1.  [default: {USUAL_PORT}, or a free one]", min=0, max=65535)
-    ] = None,
-    workers: options.WorkerCount = None,
-    cluster: jobs.Cluster = None,
+    shards: list[str] = options.SHARDS,
+    predictions: Path | None = option("FILE", "Show the answers of `predict`, or of `score -o`, beside the truth."),
+    joins: list[Path] | None = jobs.JOINS,
+    box_style: str | None = option("NAME", "How to read boxes in predictions that are only text."),
+    processor: str | None = option("NAME", "The processor that made the prompts of those."),
+    encoding: str | None = jobs.ENCODING,
+    port: int | None = option("N", f"The port on 127.0.0.1.  [default: {USUAL_PORT}, or a free one]", min=0, max=65535),
+    workers: int | None = options.WORKERS,
+    cluster: str | None = jobs.CLUSTER,
 ) -> None:
     """Search, filter and tag samples in a web page.
 

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import Field, fields
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from wdspipe.cli import options
-from wdspipe.cli.options import option, parse_bytes, switch
+from wdspipe.cli.options import argument, option, parse_bytes, switch
 from wdspipe.cli.printing import (
     counted,
     format_bytes,
@@ -41,13 +39,14 @@ def _parameter(setting: Field[Any]) -> Parameter:
     """One of the `Settings` as Typer is to see it."""
     name, about = setting.name, setting.metadata
     text = about["help"].replace("LAYOUTS", ", ".join(sorted(LAYOUTS)))
-    declared = option(about["metavar"], text, *_NAMES.get(name, [flag(name)]), group=about["group"])
+    default = None if name in _TYPED_AS else setting.default
+    declared = option(about["metavar"], text, *_NAMES.get(name, [flag(name)]), default=default, group=about["group"])
     if name == "shard_size":
         declared.parser, declared.show_default = parse_bytes, False
         declared.help += f"  [default: {SHARD_BYTES // 10**6}MB]"
-    default = None if name in _TYPED_AS else setting.default
-    annotation = Annotated[_TYPED_AS.get(name, setting.type), declared]  # type: ignore[valid-type]
-    return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
+    return Parameter(
+        name, Parameter.POSITIONAL_OR_KEYWORD, default=declared, annotation=_TYPED_AS.get(name, setting.type)
+    )
 
 
 def _with_settings(verb: Callable[..., None]) -> Callable[..., None]:
@@ -60,20 +59,16 @@ def _with_settings(verb: Callable[..., None]) -> Callable[..., None]:
 
 @_with_settings
 def convert(
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="An annotation file, a folder, shards, or hf:OWNER/DATASET.")
-    ],
-    out: Annotated[
-        str | None, typer.Argument(metavar="OUT", help="A new folder, or a store such as s3://bucket/name.")
-    ] = None,
-    workers: Annotated[int | None, option("N", "Parallel workers.  [default: one for each core, up to 16]")] = None,
-    cluster: Annotated[str | None, option("ADDRESS", "Run on this Dask scheduler's workers.")] = None,
-    work_dir: Annotated[str | None, option("DIR", "Scratch space for a remote OUT.  [default: the cache]")] = None,
-    overwrite: options.Overwrite = False,
-    append: Annotated[bool, switch("--append", "Add the samples that the set in OUT lacks, as new shards.")] = False,
-    strict: Annotated[bool, switch("--strict", "Stop at the first rejected row.")] = False,
-    dry_run: Annotated[bool, switch("--dry-run", "Check and count, but write nothing.")] = False,
-    as_json: options.AsJson = False,
+    source: str = argument("SOURCE", "An annotation file, a folder, shards, or hf:OWNER/DATASET."),
+    out: str | None = argument("OUT", "A new folder, or a store such as s3://bucket/name.", None),
+    workers: int | None = option("N", "Parallel workers.  [default: one for each core, up to 16]"),
+    cluster: str | None = option("ADDRESS", "Run on this Dask scheduler's workers."),
+    work_dir: str | None = option("DIR", "Scratch space for a remote OUT.  [default: the cache]"),
+    overwrite: bool = options.OVERWRITE,
+    append: bool = switch("--append", "Add the samples that the set in OUT lacks, as new shards."),
+    strict: bool = switch("--strict", "Stop at the first rejected row."),
+    dry_run: bool = switch("--dry-run", "Check and count, but write nothing."),
+    as_json: bool = options.AS_JSON,
     **settings: Any,
 ) -> None:
     """Turn images and their annotations into shards. After an interruption, the same command finishes the job.

@@ -1,11 +1,9 @@
 """`wdspipe export`"""
 
-from typing import Annotated, Literal
-
-import typer
+from typing import Literal
 
 from wdspipe.cli import jobs, options
-from wdspipe.cli.options import option
+from wdspipe.cli.options import argument, option
 from wdspipe.cli.printing import counted, plain, print_counts, print_json, print_rejected
 from wdspipe.errors import UsageError
 from wdspipe.export.arrays import ExportSettings, export_arrays
@@ -18,25 +16,21 @@ _NPZ = "Arrays"
 
 
 def export(
-    shards: options.ShardsArgument,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A folder, or a store.")],
-    layout: Annotated[
-        Literal["npz", "coco", "yolo", "parquet"], option("npz|coco|yolo|parquet", "What to write.", "--format")
-    ] = "npz",
-    store_size: Annotated[
-        int, option("PIXELS", "The side of the train images.", group=_NPZ)
-    ] = ExportSettings.store_size,
-    eval_size: Annotated[int, option("PIXELS", "The side of the eval images.", group=_NPZ)] = ExportSettings.eval_size,
-    max_tokens: Annotated[
-        int, option("N", "Captions are cut or padded to this many words.", group=_NPZ)
-    ] = ExportSettings.max_tokens,
-    vocab_size: Annotated[
-        list[int] | None, option("N", "Most entries. Repeat it for more files.  [default: 8192]", group=_NPZ)
-    ] = None,
-    workers: options.WorkerCount = None,
-    overwrite: options.Overwrite = False,
-    strict: options.Strict = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    out: str = argument("OUT", "A folder, or a store."),
+    layout: Literal["npz", "coco", "yolo", "parquet"] = option(
+        "npz|coco|yolo|parquet", "What to write.", "--format", default="npz"
+    ),
+    store_size: int = option("PIXELS", "The side of the train images.", default=ExportSettings.store_size, group=_NPZ),
+    eval_size: int = option("PIXELS", "The side of the eval images.", default=ExportSettings.eval_size, group=_NPZ),
+    max_tokens: int = option(
+        "N", "Captions are cut or padded to this many words.", default=ExportSettings.max_tokens, group=_NPZ
+    ),
+    vocab_size: list[int] | None = option("N", "Most entries. Repeat it for more files.  [default: 8192]", group=_NPZ),
+    workers: int | None = options.WORKERS,
+    overwrite: bool = options.OVERWRITE,
+    strict: bool = options.STRICT,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Write shards as NumPy arrays, COCO, YOLO or parquet.
 

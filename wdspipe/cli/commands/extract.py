@@ -3,12 +3,9 @@
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from wdspipe.cli import options
-from wdspipe.cli.options import option
+from wdspipe.cli.options import argument, option
 from wdspipe.cli.printing import counted, counting, format_bytes, plain, print_json, progress
 from wdspipe.errors import DataError, UsageError
 from wdspipe.inspect.choosing import Filter, passing
@@ -24,13 +21,11 @@ from wdspipe.storage import urls
 @options.with_options(chosen=options.filters)
 def extract(
     chosen: Filter,
-    shards: Annotated[
-        list[str], typer.Argument(metavar="SHARDS... OUT", help="The shards, and last the folder to write to.")
-    ],
-    output: Annotated[str | None, option("OUT", "The folder, if it is not named last.", "--output", "-o")] = None,
-    overwrite: options.Overwrite = False,
-    limit: options.SampleLimit = None,
-    as_json: options.AsJson = False,
+    shards: list[str] = argument("SHARDS... OUT", "The shards, and last the folder to write to."),
+    output: str | None = option("OUT", "The folder, if it is not named last.", "--output", "-o"),
+    overwrite: bool = options.OVERWRITE,
+    limit: int | None = options.LIMIT,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Write samples to a folder, a file for each member.
 

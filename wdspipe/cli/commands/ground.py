@@ -1,32 +1,27 @@
 """`wdspipe ground`"""
 
-from typing import Annotated
-
-import typer
-
 from wdspipe.cli import options
-from wdspipe.cli.options import option
+from wdspipe.cli.options import argument, option
 from wdspipe.cli.printing import counted, print_counts, print_json, print_written, progress
 from wdspipe.ground import pipeline as grounding
 from wdspipe.shards.finding.locate import locate
 
 
 def ground(
-    shards: options.ShardsArgument,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder, or a store such as s3://bucket/name.")],
-    model: Annotated[
-        str, option("NAME", "A GroundingDINO or OWL-ViT model on the hub, or its folder.")
-    ] = grounding.DEFAULT_DETECTOR,
-    threshold: Annotated[
-        float | None,
-        option("SCORE", "Keep boxes above it.  [default: 0.25 for GroundingDINO, 0.1 for OWL-ViT]"),
-    ] = None,
-    batch_size: Annotated[int, option("N", "Images that the model takes at once.")] = 8,
-    device: Annotated[str | None, option("NAME", "Such as cuda:1 or cpu.  [default: a GPU if there is one]")] = None,
-    shard_samples: Annotated[int, option("N", "Most samples in a shard.")] = grounding.SHARD_SAMPLES,
-    overwrite: options.Overwrite = False,
-    strict: options.Strict = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    out: str = argument("OUT", "A new folder, or a store such as s3://bucket/name."),
+    model: str = option(
+        "NAME", "A GroundingDINO or OWL-ViT model on the hub, or its folder.", default=grounding.DEFAULT_DETECTOR
+    ),
+    threshold: float | None = option(
+        "SCORE", "Keep boxes above it.  [default: 0.25 for GroundingDINO, 0.1 for OWL-ViT]"
+    ),
+    batch_size: int = option("N", "Images that the model takes at once.", default=8),
+    device: str | None = option("NAME", "Such as cuda:1 or cpu.  [default: a GPU if there is one]"),
+    shard_samples: int = option("N", "Most samples in a shard.", default=grounding.SHARD_SAMPLES),
+    overwrite: bool = options.OVERWRITE,
+    strict: bool = options.STRICT,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Copy shards, adding boxes for the phrases of each caption. After an interruption, the same command goes on.
 

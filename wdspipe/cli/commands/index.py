@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -23,16 +22,15 @@ _WORDS = {"indexed": "indexed", "counted": "only counted", "current": "up to dat
 
 
 def index(
-    shards: options.ShardsArgument,
-    workers: options.WorkerCount = None,
-    force: Annotated[bool, switch("--force", "Also redo indexes that seem up to date.")] = False,
-    save_list: Annotated[
-        Path | None,
-        option("FILE.json", "Index nothing, and save the list of files. It then serves as SHARDS."),
-    ] = None,
-    max_files: Annotated[int | None, option("N", "Save a random sample of at most this many.", min=1)] = None,
-    seed: Annotated[int, option("N", "The seed of that sample.", min=0)] = 0,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    workers: int | None = options.WORKERS,
+    force: bool = switch("--force", "Also redo indexes that seem up to date."),
+    save_list: Path | None = option(
+        "FILE.json", "Index nothing, and save the list of files. It then serves as SHARDS."
+    ),
+    max_files: int | None = option("N", "Save a random sample of at most this many.", min=1),
+    seed: int = option("N", "The seed of that sample.", default=0, min=0),
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Index shards that came without an index. The shards themselves are not changed.
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from wdspipe.cli import options
 from wdspipe.cli.options import option, switch
@@ -31,12 +31,12 @@ _BARS = " ▁▂▃▄▅▆▇█"
 @options.with_options(reader=options.rows)
 def info(
     reader: "Reader | None",
-    shards: options.ShardsOrMixArgument,
-    stats: Annotated[bool, switch("--stats", "Add distributions, and the commonest phrases and classes.")] = False,
-    card: Annotated[Path | None, option("FILE", "Write all this as a data card in Markdown.")] = None,
-    max_samples: Annotated[int, option("N", "Most samples to measure.", min=1)] = 2048,
-    exact: Annotated[bool, switch("--exact", "Read all that it takes, and estimate nothing.")] = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS_OR_MIX,
+    stats: bool = switch("--stats", "Add distributions, and the commonest phrases and classes."),
+    card: Path | None = option("FILE", "Write all this as a data card in Markdown."),
+    max_samples: int = option("N", "Most samples to measure.", default=2048, min=1),
+    exact: bool = switch("--exact", "Read all that it takes, and estimate nothing."),
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Count shards, samples, bytes and fields, for each source of a mix.
 

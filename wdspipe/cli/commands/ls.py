@@ -4,7 +4,6 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice, starmap
-from typing import Annotated
 
 from wdspipe.cli import options
 from wdspipe.cli.options import switch
@@ -23,10 +22,10 @@ _LINES_TOGETHER = 64
 @options.with_options(chosen=options.filters)
 def ls(
     chosen: Filter,
-    shards: options.ShardsArgument,
-    limit: options.SampleLimit = None,
-    keys_only: Annotated[bool, switch("--keys-only", "Print only the keys.")] = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    limit: int | None = options.LIMIT,
+    keys_only: bool = switch("--keys-only", "Print only the keys."),
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """List samples: position, key, size, members and caption.
 

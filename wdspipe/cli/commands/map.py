@@ -1,25 +1,21 @@
 """`wdspipe map`"""
 
-from typing import Annotated
-
-import typer
-
 from wdspipe.cli import jobs, options
-from wdspipe.cli.options import option
+from wdspipe.cli.options import argument, option
 from wdspipe.cli.printing import progress
 from wdspipe.predict.mapping import map_shards
 
 
 def map(
-    shards: options.ShardsArgument,
-    function: Annotated[str, typer.Argument(metavar="MODULE:F", help="f(samples) gives a dict of columns for each.")],
-    out: jobs.RowsFile,
-    batch_size: Annotated[int, option("N", "Samples in each call.", min=1)] = 32,
-    workers: Annotated[int, option("N", "Processes, each with its own copy of F.", min=1)] = 1,
-    cluster: jobs.Cluster = None,
-    overwrite: options.Overwrite = False,
-    strict: options.Strict = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    function: str = argument("MODULE:F", "f(samples) gives a dict of columns for each."),
+    out: str = jobs.ROWS_FILE,
+    batch_size: int = option("N", "Samples in each call.", default=32, min=1),
+    workers: int = option("N", "Processes, each with its own copy of F.", default=1, min=1),
+    cluster: str | None = jobs.CLUSTER,
+    overwrite: bool = options.OVERWRITE,
+    strict: bool = options.STRICT,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Run your function over all samples, and write a file for --join.
 

@@ -1,6 +1,6 @@
 """`wdspipe plan`"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from wdspipe.cli import options
 from wdspipe.cli.options import option
@@ -15,14 +15,14 @@ _HEADING = ["source", "samples", "share", "tokens", "learned", "passes", "skippe
 @options.with_options(reader=options.rows)
 def plan(
     reader: "Reader | None",
-    shards: options.ShardsOrMixArgument,
-    batch_size: Annotated[int, option("N", "Rows in a batch, on each rank.", min=1)] = 1,
-    ranks: Annotated[int, option("N", "Data-parallel ranks.", min=1)] = 1,
-    workers: Annotated[int, option("N", "The loader's workers, on each rank.", min=0)] = 0,
-    steps: Annotated[int | None, option("N", "Plan this many batches of a rank.  [default: an epoch]", min=1)] = None,
-    mix_by: options.MixBy = "samples",
-    seed: Annotated[int, option("N", "The loader's seed.", min=0)] = 0,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS_OR_MIX,
+    batch_size: int = option("N", "Rows in a batch, on each rank.", default=1, min=1),
+    ranks: int = option("N", "Data-parallel ranks.", default=1, min=1),
+    workers: int = option("N", "The loader's workers, on each rank.", default=0, min=0),
+    steps: int | None = option("N", "Plan this many batches of a rank.  [default: an epoch]", min=1),
+    mix_by: str = options.MIX_BY,
+    seed: int = option("N", "The loader's seed.", default=0, min=0),
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Say what a run will see: its steps, and each source's samples, tokens and passes.
 

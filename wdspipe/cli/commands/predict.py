@@ -1,7 +1,5 @@
 """`wdspipe predict`"""
 
-from typing import Annotated
-
 from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option, switch
 from wdspipe.predict.calling import Caller
@@ -16,22 +14,22 @@ _KEPT_EVERY = 256
 
 
 def predict(
-    shards: options.ShardsArgument,
-    model: Annotated[str, option("NAME", "A model on the hub, or a folder: a checkpoint, a run or a LoRA adapter.")],
-    out: jobs.RowsFile,
-    loss: Annotated[bool, switch("--loss", "Give each sample's loss, and generate nothing.")] = False,
-    processor: Annotated[str | None, option("NAME", "[default: the model's]")] = None,
-    max_length: Annotated[int, option("N", "Tokens in a prompt, or in a packed row.", min=2)] = 4096,
-    settings: Annotated[
-        list[str] | None, option("NAME=VALUE", "An option of ModelInputs: grounding=refer. Repeatable.", "--set")
-    ] = None,
-    max_new_tokens: Annotated[int, option("N", "Most tokens in an answer.", min=1)] = 256,
-    batch_size: Annotated[int, option("N", "Answers generated at once.", min=1)] = 8,
-    device: Annotated[str | None, option("NAME", "Such as cuda:1 or cpu.  [default: a GPU if there is one]")] = None,
-    cluster: jobs.Cluster = None,
-    overwrite: options.Overwrite = False,
-    strict: options.Strict = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    model: str = option("NAME", "A model on the hub, or a folder: a checkpoint, a run or a LoRA adapter.", default=...),
+    out: str = jobs.ROWS_FILE,
+    loss: bool = switch("--loss", "Give each sample's loss, and generate nothing."),
+    processor: str | None = option("NAME", "[default: the model's]"),
+    max_length: int = option("N", "Tokens in a prompt, or in a packed row.", default=4096, min=2),
+    settings: list[str] | None = option(
+        "NAME=VALUE", "An option of ModelInputs: grounding=refer. Repeatable.", "--set"
+    ),
+    max_new_tokens: int = option("N", "Most tokens in an answer.", default=256, min=1),
+    batch_size: int = option("N", "Answers generated at once.", default=8, min=1),
+    device: str | None = option("NAME", "Such as cuda:1 or cpu.  [default: a GPU if there is one]"),
+    cluster: str | None = jobs.CLUSTER,
+    overwrite: bool = options.OVERWRITE,
+    strict: bool = options.STRICT,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Write a model's answers, or its loss, for each sample.
 

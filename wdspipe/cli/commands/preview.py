@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from wdspipe.cli import options
 from wdspipe.cli.options import option, switch
@@ -34,21 +34,20 @@ _IMAGES = "Images, with --tokenizer"
 def preview(
     reader: "Reader | None",
     chosen: Filter,
-    shards: options.ShardsOrMixArgument,
-    output: Annotated[Path, option("FILE", "An .html page, or a .png, .jpg or .webp sheet.", "--output", "-o")],
-    limit: Annotated[
-        int | None,
-        option("N", "Samples (16, or 100 on a page), or rows (4, or 16 on a page).", "--limit", "-n", min=1),
-    ] = None,
-    seed: Annotated[int, option("N", "Another seed shows other samples.", min=0)] = 0,
-    whole: Annotated[bool, switch("--whole", "On a page of stored samples, cut no long one short.")] = False,
-    width: Annotated[int, option("PIXELS", "The width of a sheet.", min=400, max=8000)] = 1600,
-    font: Annotated[str | None, option("FILE", "A font for a sheet, if the usual one lacks its script.")] = None,
-    image_size: Annotated[int, option("PIXELS", "The side that the model gets.", min=1, group=_IMAGES)] = 224,
-    crop: Annotated[str | None, option("center|random", "Crop in place of stretching.", group=_IMAGES)] = None,
-    letterbox: Annotated[bool, switch("--letterbox", "Pad in place of stretching.", group=_IMAGES)] = False,
-    flip: Annotated[bool, switch("--flip", "Mirror half of the images.", group=_IMAGES)] = False,
-    mix_by: options.MixBy = "samples",
+    shards: list[str] = options.SHARDS_OR_MIX,
+    output: Path = option("FILE", "An .html page, or a .png, .jpg or .webp sheet.", "--output", "-o", default=...),
+    limit: int | None = option(
+        "N", "Samples (16, or 100 on a page), or rows (4, or 16 on a page).", "--limit", "-n", min=1
+    ),
+    seed: int = option("N", "Another seed shows other samples.", default=0, min=0),
+    whole: bool = switch("--whole", "On a page of stored samples, cut no long one short."),
+    width: int = option("PIXELS", "The width of a sheet.", default=1600, min=400, max=8000),
+    font: str | None = option("FILE", "A font for a sheet, if the usual one lacks its script."),
+    image_size: int = option("PIXELS", "The side that the model gets.", default=224, min=1, group=_IMAGES),
+    crop: str | None = option("center|random", "Crop in place of stretching.", group=_IMAGES),
+    letterbox: bool = switch("--letterbox", "Pad in place of stretching.", group=_IMAGES),
+    flip: bool = switch("--flip", "Mirror half of the images.", group=_IMAGES),
+    mix_by: str = options.MIX_BY,
 ) -> None:
     """Draw samples with their boxes, or rows as the model gets them.
 

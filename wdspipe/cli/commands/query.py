@@ -6,12 +6,9 @@ import re
 import sys
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from wdspipe.cli import jobs, options
-from wdspipe.cli.options import option
+from wdspipe.cli.options import argument, option
 from wdspipe.cli.printing import counted, plain, print_table, print_written
 from wdspipe.curate.joining import JoinedFiles, joined_table
 from wdspipe.curate.results import as_text, columns_in, guarded, rows_of, write_csv, write_json
@@ -28,15 +25,13 @@ _SHOWN_ROWS, _SHOWN_CHARACTERS = 40, 60
 
 
 def query(
-    arguments: Annotated[
-        list[str], typer.Argument(metavar="SHARDS... [SQL]", help="DuckDB's SQL, in which the table is called samples.")
-    ],
-    joins: jobs.Joins = None,
-    out: Annotated[Path | None, option("FILE", f"Write the result to {', '.join(_FORMATS)}.", "--out", "-o")] = None,
-    as_json: options.AsJson = False,
-    encoding: jobs.Encoding = None,
-    workers: options.WorkerCount = None,
-    cluster: jobs.Cluster = None,
+    arguments: list[str] = argument("SHARDS... [SQL]", "DuckDB's SQL, in which the table is called samples."),
+    joins: list[Path] | None = jobs.JOINS,
+    out: Path | None = option("FILE", f"Write the result to {', '.join(_FORMATS)}.", "--out", "-o"),
+    as_json: bool = options.AS_JSON,
+    encoding: str | None = jobs.ENCODING,
+    workers: int | None = options.WORKERS,
+    cluster: str | None = jobs.CLUSTER,
 ) -> None:
     """Run SQL over a table with a row for each sample.
 

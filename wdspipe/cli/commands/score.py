@@ -2,12 +2,10 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from wdspipe.cli import jobs, options
-from wdspipe.cli.options import option, switch
+from wdspipe.cli.options import argument, option, switch
 from wdspipe.cli.printing import counted, plain, print_json, print_table
 from wdspipe.curate.joining import JoinedFiles
 from wdspipe.curate.predictions import Reading, read_predictions
@@ -25,31 +23,26 @@ _MARKS = "Boxes and points"
 
 
 def score(
-    shards: options.ShardsArgument,
-    predictions: Annotated[
-        Path, typer.Argument(metavar="PREDICTIONS", help="What predict wrote, or rows of key, text and perhaps phrase.")
-    ],
-    metric: Annotated[str | None, option("|".join(METRICS), "[default: boxes or points if any, else exact]")] = None,
-    by: Annotated[str | None, option("COLUMN", "Also for each value of a column, or of an SQL expression.")] = None,
-    joins: jobs.Joins = None,
-    out: Annotated[str | None, option("FILE", "Write each sample's score, for --join.", "--out", "-o")] = None,
-    answered_only: Annotated[
-        bool, switch("--answered-only", "Leave out what has no answer. Else it is wrong.")
-    ] = False,
-    box_style: Annotated[
-        str | None,
-        option("NAME", f"For text not from predict: {', '.join(ALL_STYLES)}, or module:Class.", group=_MARKS),
-    ] = None,
-    processor: Annotated[
-        str | None, option("NAME", "For such text, the model whose resizing is undone. Gives the style.", group=_MARKS)
-    ] = None,
-    iou: Annotated[float, option("X", "The overlap from which a box is right.", group=_MARKS)] = Scorer.iou,
-    radius: Annotated[
-        float, option("X", "How far a point may miss a stored point, of the longer side.", group=_MARKS)
-    ] = Scorer.radius,
-    encoding: jobs.Encoding = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    predictions: Path = argument("PREDICTIONS", "What predict wrote, or rows of key, text and perhaps phrase."),
+    metric: str | None = option("|".join(METRICS), "[default: boxes or points if any, else exact]"),
+    by: str | None = option("COLUMN", "Also for each value of a column, or of an SQL expression."),
+    joins: list[Path] | None = jobs.JOINS,
+    out: str | None = option("FILE", "Write each sample's score, for --join.", "--out", "-o"),
+    answered_only: bool = switch("--answered-only", "Leave out what has no answer. Else it is wrong."),
+    box_style: str | None = option(
+        "NAME", f"For text not from predict: {', '.join(ALL_STYLES)}, or module:Class.", group=_MARKS
+    ),
+    processor: str | None = option(
+        "NAME", "For such text, the model whose resizing is undone. Gives the style.", group=_MARKS
+    ),
+    iou: float = option("X", "The overlap from which a box is right.", default=Scorer.iou, group=_MARKS),
+    radius: float = option(
+        "X", "How far a point may miss a stored point, of the longer side.", default=Scorer.radius, group=_MARKS
+    ),
+    encoding: str | None = jobs.ENCODING,
+    overwrite: bool = options.OVERWRITE,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Score a model's answers.
 

@@ -1,37 +1,32 @@
 """`wdspipe select`"""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from wdspipe.cli import jobs, options
-from wdspipe.cli.options import option, switch
+from wdspipe.cli.options import argument, option, switch
 from wdspipe.cli.printing import counted, print_counts, print_json, print_written
 from wdspipe.curate.selecting import Criteria, select_samples
 
 
 def select(
-    shards: options.ShardsArgument,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="The file to write, as in good.selection.")],
-    where: Annotated[str | None, option("SQL", "Only samples for which this holds: 'width >= 256'.")] = None,
-    joins: jobs.Joins = None,
-    predictions: Annotated[
-        Path | None, option("FILE", "A model's answers, scores or losses, for --where. The selection holds none.")
-    ] = None,
-    keys: Annotated[
-        list[Path] | None, option("FILE", "Only these keys: one on each line, or a table's column key. Repeatable.")
-    ] = None,
-    exclude: Annotated[list[Path] | None, option("FILE", "None of these keys. Repeatable.")] = None,
-    drop_near_duplicates: Annotated[
-        bool, switch("--drop-near-duplicates", "Of images that look the same, keep the largest, with its captions.")
-    ] = False,
-    against: Annotated[list[str] | None, option("SHARDS", "Leave out near copies of this set's images.")] = None,
-    encoding: jobs.Encoding = None,
-    overwrite: options.Overwrite = False,
-    workers: options.WorkerCount = None,
-    cluster: jobs.Cluster = None,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    out: str = argument("OUT", "The file to write, as in good.selection."),
+    where: str | None = option("SQL", "Only samples for which this holds: 'width >= 256'."),
+    joins: list[Path] | None = jobs.JOINS,
+    predictions: Path | None = option(
+        "FILE", "A model's answers, scores or losses, for --where. The selection holds none."
+    ),
+    keys: list[Path] | None = option("FILE", "Only these keys: one on each line, or a table's column key. Repeatable."),
+    exclude: list[Path] | None = option("FILE", "None of these keys. Repeatable."),
+    drop_near_duplicates: bool = switch(
+        "--drop-near-duplicates", "Of images that look the same, keep the largest, with its captions."
+    ),
+    against: list[str] | None = option("SHARDS", "Leave out near copies of this set's images."),
+    encoding: str | None = jobs.ENCODING,
+    overwrite: bool = options.OVERWRITE,
+    workers: int | None = options.WORKERS,
+    cluster: str | None = jobs.CLUSTER,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Choose samples without copying them.
 

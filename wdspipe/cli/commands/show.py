@@ -5,12 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from wdspipe.cli import options
-from wdspipe.cli.options import option
+from wdspipe.cli.options import argument, option
 from wdspipe.cli.printing import format_bytes, has_colour, plain, print_json, print_table, styled
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.inspect.choosing import find_key, find_position
@@ -33,14 +31,11 @@ _ONE_LINE_CHARACTERS = 80
 
 
 def show(
-    shards: Annotated[
-        list[str],
-        typer.Argument(metavar="SHARDS... [KEY]", help="The shards, and last a key or a position. By default, 0."),
-    ],
-    key: Annotated[str | None, option("KEY", "The sample with this key.", "--key", "-k")] = None,
-    position: Annotated[int | None, option("N", "The sample here, counted from 0.", "--position", "-p", min=0)] = None,
-    member: Annotated[str | None, option("FIELD", "Write this member's bytes, and no more.", "--member", "-m")] = None,
-    as_json: options.AsJson = False,
+    shards: list[str] = argument("SHARDS... [KEY]", "The shards, and last a key or a position. By default, 0."),
+    key: str | None = option("KEY", "The sample with this key.", "--key", "-k"),
+    position: int | None = option("N", "The sample here, counted from 0.", "--position", "-p", min=0),
+    member: str | None = option("FIELD", "Write this member's bytes, and no more.", "--member", "-m"),
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Show one sample, with its members decoded.
 

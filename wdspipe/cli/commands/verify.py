@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from itertools import groupby
-from typing import Annotated
 
 import typer
 
@@ -15,21 +14,16 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 
 
 def verify(
-    shards: options.ShardsArgument,
-    against: Annotated[
-        list[str] | None,
-        option("SHARDS", "A second set, which must share no image with the first."),
-    ] = None,
-    near: Annotated[
-        bool, switch("--near", "Also find resized and recompressed copies: between two sets, or within one.")
-    ] = False,
-    require: Annotated[str, option("FIELD,...", "Fields that every sample needs: jpg,txt.")] = "",
-    strict: Annotated[bool, switch("--strict", "Exit with 1 for warnings too.")] = False,
-    max_findings: Annotated[
-        int | None, option("N", "Most findings to describe, of one problem in one shard.  [default: 10]", min=1)
-    ] = None,
-    workers: options.WorkerCount = None,
-    as_json: options.AsJson = False,
+    shards: list[str] = options.SHARDS,
+    against: list[str] | None = option("SHARDS", "A second set, which must share no image with the first."),
+    near: bool = switch("--near", "Also find resized and recompressed copies: between two sets, or within one."),
+    require: str = option("FIELD,...", "Fields that every sample needs: jpg,txt.", default=""),
+    strict: bool = switch("--strict", "Exit with 1 for warnings too."),
+    max_findings: int | None = option(
+        "N", "Most findings to describe, of one problem in one shard.  [default: 10]", min=1
+    ),
+    workers: int | None = options.WORKERS,
+    as_json: bool = options.AS_JSON,
 ) -> None:
     """Check every sample, and exit with 1 if any is damaged.
 
