@@ -159,7 +159,7 @@ def test_folders_that_are_plainly_no_classes(folders, tmp_path):
     report = convert(source, tmp_path / "out", workers=1)
     assert not any("cls" in sample["members"] for sample in report.first_samples)
     assert list(report.sides) == (folders.split() if folders.startswith("train") else [])
-    with pytest.raises(NotFoundError, match="two or more" if folders == "photos" else "holds no shards"):
+    with pytest.raises(NotFoundError, match=r"holds no shards.*wdspipe convert"):
         list(wdspipe.read(source))
     forced, _ = converted(source, tmp_path / "classes", format="classes")
     assert [sample["json"]["class"] for sample in forced] == sorted(folders.split())

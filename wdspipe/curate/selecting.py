@@ -17,7 +17,7 @@ from wdspipe.errors import DataError, UsageError
 from wdspipe.inspect.near import Positions, hashes_of
 from wdspipe.processes import Work
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.selections.file import SUFFIX, Picked, is_selection, sources_of, write_selection
+from wdspipe.shards.selection import SUFFIX, Picked, is_selection, sources_of, write_selection
 from wdspipe.shards.stamps import Stamp
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage

@@ -116,20 +116,13 @@ def class_shards(folder: str, storage: Storage) -> list[Shard]:
     Nothing comes of a folder with images of its own, or whose folders are no classes.
     """
     images: dict[str, dict[str, int]] = defaultdict(dict)
-    tops = set()
     for path, size in _files(folder, storage):
         name, slash, rest = path.partition("/")
-        tops.add(name + slash)
         if is_image_name(path):
             if not slash:
                 return []
             images[name][rest] = size
     classes = sorted(images)
-    if len(classes) == 1 == sum(top.endswith("/") for top in tops) and not SPLIT_NAME.fullmatch(classes[0]):
-        raise NotFoundError(
-            f"{urls.redact(folder)} has one folder of images ({classes[0]}), and it takes two or more to be read as "
-            "classes; `wdspipe convert` makes shards of any folder"
-        )
     if not are_classes(classes):
         return []
     if urls.is_local(folder):

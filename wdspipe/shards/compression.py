@@ -13,6 +13,7 @@ import zstandard
 from wdspipe import limits
 from wdspipe.errors import BadSample, StorageError
 from wdspipe.shards.tar.headers import BLOCK, checked_size
+from wdspipe.shards.window import read_in_pieces
 from wdspipe.storage.streams import RawStream
 
 
@@ -59,17 +60,13 @@ def decompressed(stream: BinaryIO) -> BinaryIO:
 def decompress(data: bytes) -> bytes:
     """The content of a compressed member."""
     most = limits.MEMBER_BYTES.value
-    parts, size = [], 0
     try:
-        stream = decompressed(io.BytesIO(data))
-        while size <= most and (part := stream.read(1 << 20)):
-            parts.append(part)
-            size += len(part)
+        content = read_in_pieces(decompressed(io.BytesIO(data)).read, most + 1)
     except BrokenStream as error:
         raise BadSample("bad compression", str(error)) from None
-    if size > most:
+    if len(content) > most:
         raise BadSample("member too large", f"it expands past {limits.MEMBER_BYTES}")
-    return b"".join(parts)
+    return content
 
 
 class Prefixed(RawStream):

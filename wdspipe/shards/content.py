@@ -5,16 +5,22 @@ it too, so it must never change.
 """
 
 import json
+import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from wdspipe.shards.members import UNJOINED
-from wdspipe.shards.selections.shard import STORED_ORDER
-from wdspipe.shards.shard import RawSample
+from wdspipe.shards.selection import STORED_ORDER
+from wdspipe.shards.shard import RawSample, Shard
+from wdspipe.shards.tar.fast import parse_plain
 from wdspipe.shards.tar.headers import file_header, padding
+from wdspipe.shards.tar.index import SURELY_ALLOWED_BYTES, BadIndex, checksum
+from wdspipe.shards.tar.shard import TarShard
+from wdspipe.storage import urls
 
 CONTENT_ID = "content_id"
 """The column that holds it."""
@@ -33,7 +39,7 @@ def content_id(sample: RawSample) -> str:
     return "c" + digest.hexdigest()
 
 
-def ids_of(checksums: Sequence[int]) -> list[str]:
+def _ids_of(checksums: Sequence[int]) -> list[str]:
     """The ids that an index's checksums stand for."""
     digits = struct.pack(f">{len(checksums)}Q", *checksums).hex(" ", 8)
     return f" {digits}".replace(" ", " c").split() if checksums else []
@@ -43,3 +49,24 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return xxh3_64_hexdigest(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def own_samples(shard: Shard, positions: range) -> Iterator[tuple[int, RawSample, str]]:
+    """The fast path for local tars that we wrote: each sample between its position and its id, by one read.
+
+    It decides nothing. At the first thing out of the ordinary it stops, and the shard's own reading goes on.
+    """
+    if not (isinstance(shard, TarShard) and shard.checksum and urls.is_local(shard.url) and positions):
+        return
+    with suppress(BadIndex, OSError), open(shard.url, "rb", buffering=0) as file:
+        offsets, sizes, checksums = shard.index.load().columns(positions)
+        descriptor, label, first = file.fileno(), shard.label, positions[0]
+        for position, offset, size, expected, content in zip(
+            positions, offsets, sizes, checksums, _ids_of(checksums), strict=False
+        ):
+            if size > SURELY_ALLOWED_BYTES or checksum(data := os.pread(descriptor, size, offset)) != expected:
+                return
+            # Another program's manifest may list a checksum too, for a tar with other headers than ours.
+            if not (sample := parse_plain(data, label)) or (position == first and content != content_id(sample)):
+                return
+            yield position, sample, content

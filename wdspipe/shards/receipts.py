@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
-from wdspipe.shards.selections.shard import SelectedShard
+from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Damage, Members, Shard
 from wdspipe.shards.stamps import stamp_of
 from wdspipe.shards.visits import Stretch, Visit

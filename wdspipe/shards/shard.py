@@ -168,11 +168,8 @@ class Shard(ABC):
         return [max(found[at][1], 0) if at in found else mean for at in positions]
 
     def count_samples(self) -> int:
-        """The number of positions, found by reading if need be. Formats may remember what makes `take` fast."""
-        if self.count is None:
-            entries = self._scan(_nothing, None)
-            self.count = sum(not isinstance(entry, Damage) or entry.samples > 0 for _, entry in entries)
-        return self.count
+        """The number of positions. A format that must read for it may remember what makes `take` fast."""
+        return self.count or 0
 
     def position_of(self, key: str) -> int | None:
         """Where the first sample with this key stands."""
@@ -286,7 +283,7 @@ class Shard(ABC):
 
     @abstractmethod
     def _scan(self, wanted: Wanted, members: Members) -> Iterator[tuple[int, RawSample | Damage | None]]:
-        """Every position in order. An unwanted sample need not be loaded: None may stand for it."""
+        """The wanted positions in order. Others may come with None, and the last must, or it counts as lost."""
 
     def _take(self, positions: Sequence[int], members: Members) -> list[RawSample | Damage]:
         """By scanning. Formats with random access do better."""
@@ -303,7 +300,3 @@ class Shard(ABC):
 
 def _everything(position: int) -> bool:
     return True
-
-
-def _nothing(position: int) -> bool:
-    return False

@@ -1,7 +1,7 @@
 """A shard's identity: what is known of its content, by which a copy is the same shard and a namesake is not.
 
-Whatever outlives a reading of a shard keeps its `Stamp`, or that stamp's `identity`: a state, a selection, a cached
-table, a receipt, and a running loader.
+Whatever outlives a reading of a shard keeps its `Stamp`: a state, a selection, a cached table, a receipt, and a running
+loader.
 """
 
 import os
@@ -44,11 +44,6 @@ class Stamp:
     index_checksum: str | None = None
     head: str | None = None
     ends: str | None = None
-
-    @property
-    def identity(self) -> str:
-        """Sixteen hexadecimal digits. Only those that come from a checksum survive a copy in every store."""
-        return self.checksum or xxh3_64_hexdigest(f"{self.size} {self.version}".encode())
 
     def contradicts(self, other: "Stamp") -> bool:
         pairs = ((getattr(self, fact), getattr(other, fact)) for fact in CONTENT_FACTS)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from xxhash import xxh3_64
 
 from wdspipe.errors import DataError, Skip
-from wdspipe.shards.content import content_id
+from wdspipe.shards.content import content_id, own_samples
 from wdspipe.shards.reading import stop_at_failed_read
 from wdspipe.shards.shard import Damage, Found, Members, RawSample, Shard
-from wdspipe.shards.tar.own import own_samples
 from wdspipe.shards.tar.shard import TarShard
 
 _TAKEN_SAMPLES = 64

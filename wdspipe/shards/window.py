@@ -1,6 +1,8 @@
 """Reads at offsets as a file object, and the other way round."""
 
+import io
 import os
+from collections.abc import Callable
 from typing import BinaryIO
 
 from wdspipe.storage.spans import ReadRange
@@ -38,6 +40,14 @@ class Window(RawStream):
         return data
 
     _next = read
+
+
+def read_in_pieces(read: Callable[[int], bytes], most: int) -> bytes:
+    """As `read(most)`, but it takes memory only for the bytes that are there."""
+    content = io.BytesIO()
+    while content.tell() < most and content.write(read(min(most - content.tell(), 1 << 20))):
+        pass
+    return content.getvalue()
 
 
 def forward(stream: BinaryIO) -> ReadRange:

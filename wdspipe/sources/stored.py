@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.reading import walk
-from wdspipe.shards.selections.file import is_selection
+from wdspipe.shards.selection import is_selection
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard
 from wdspipe.shards.tar.grouping import SCATTERED
 from wdspipe.sources.base import Rejected, content_digest, digest_of

@@ -23,7 +23,7 @@ from wdspipe.inspect.near import Positions, SetHashes, hashes_of
 from wdspipe.inspect.preview.cards import COLOURS
 from wdspipe.media.hashing import near_groups
 from wdspipe.processes import Work
-from wdspipe.shards.selections.file import SUFFIX
+from wdspipe.shards.selection import SUFFIX
 from wdspipe.shards.shard import Shard
 from wdspipe.storage import urls
 

@@ -29,7 +29,7 @@ from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.content import content_id
 from wdspipe.shards.recent import Recent
-from wdspipe.shards.selections.shard import with_columns
+from wdspipe.shards.selection import with_columns
 from wdspipe.shards.shard import Damage
 from wdspipe.shards.stamps import change_since
 from wdspipe.storage import urls

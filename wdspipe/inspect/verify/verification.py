@@ -24,7 +24,7 @@ from wdspipe.shards.finding.locator import is_shard_name
 from wdspipe.shards.listings import is_our_folder
 from wdspipe.shards.manifest import SIDES
 from wdspipe.shards.mapping import map_shards
-from wdspipe.shards.selections.shard import SelectedShard
+from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Damage, Shard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage

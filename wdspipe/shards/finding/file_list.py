@@ -10,7 +10,7 @@ from wdspipe.errors import UsageError, check_count
 from wdspipe.shards.class_folders import ClassShard
 from wdspipe.shards.listings import read_manifest
 from wdspipe.shards.manifest import Entry, Manifest
-from wdspipe.shards.selections.shard import SelectedShard
+from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Shard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage

@@ -4,10 +4,8 @@ It is only a hint: one that is missing, stale or damaged costs time, and never a
 """
 
 import json
-import os
 import struct
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -66,19 +64,15 @@ def hinted_first(shards: Sequence[Shard], key: str) -> Sequence[Shard]:
     return sorted(shards, key=lambda shard: (urls.parent(shard.label), shard.name) not in hinted) if hinted else shards
 
 
-def _look_up(path: Path, key: str) -> Iterator[str]:
-    with path.open("rb") as file:
-        magic, length = _HEADER.unpack(file.read(_HEADER.size))
-        start, size = _HEADER.size + length, os.fstat(file.fileno()).st_size
-        if magic != _MAGIC or start > size:
-            return
-        names = json.loads(file.read(length))
+def _look_up(path: Path, key: str) -> list[str]:
+    import numpy as np
 
-        def number_at(offset: int) -> int:
-            return int.from_bytes(os.pread(file.fileno(), 8, offset), "little")
-
-        wanted, offsets = index.key_hash(key) & ~_SHARD_MASK, range(start, size, 8)
-        for number in map(number_at, offsets[bisect_left(offsets, wanted, key=number_at) :]):
-            if number & ~_SHARD_MASK != wanted:
-                return
-            yield names[number & _SHARD_MASK]
+    data = np.memmap(path, np.uint8, "r")
+    magic, length = _HEADER.unpack_from(data.data)
+    if magic != _MAGIC:
+        return []
+    start, wanted = _HEADER.size + length, index.key_hash(key) & ~_SHARD_MASK
+    names, numbers = json.loads(data[_HEADER.size : start].tobytes()), data[start:].view("<u8")
+    first = numbers.searchsorted(np.uint64(wanted))
+    stop = numbers.searchsorted(np.uint64(wanted | _SHARD_MASK), "right")
+    return [names[number & _SHARD_MASK] for number in numbers[first:stop].tolist()]

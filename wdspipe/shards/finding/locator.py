@@ -16,7 +16,6 @@ from wdspipe.errors import DataError, NotFoundError, OutageError, StorageError, 
 from wdspipe.shards.listings import folder_listing, has_index, listed_in
 from wdspipe.shards.manifest import HIDDEN, MANIFEST, SHARD_NAME, SIDES, Entry, Manifest, is_appending
 from wdspipe.shards.shard import Shard
-from wdspipe.shards.tables.mds_index import INDEX, MDS_NAME, mds_shards
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
@@ -27,6 +26,8 @@ logger = logging.getLogger("wdspipe")
 
 TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+MDS_NAME = re.compile(r"\.mds(\.\w+)?$")
+MDS_INDEX = "index.json"
 _THREADS = 16
 
 
@@ -94,18 +95,18 @@ class ShardLocator:
             return list(dict.fromkeys(map(self._file, chosen)))  # An MDS shard may lie there twice.
         if selections := list(filter(self._is_selection, files)):
             return [shard for url in selections for shard in self._selection(url)]
-        if indexes := [url for url in files if url.endswith(f"/{INDEX}")]:
+        if indexes := [url for url in files if url.endswith(f"/{MDS_INDEX}")]:
             return [shard for url in indexes for shard in self._json(url)]
         return [self._file(url) for url in list(filter(_is_visible, files)) or files]
 
     def _is_selection(self, url: str) -> bool:
-        from wdspipe.shards.selections.file import is_selection
+        from wdspipe.shards.selection import is_selection
 
         return is_selection(url, self._storage)
 
     def _selection(self, url: str) -> list[Shard]:
         """One on this machine was made by the caller, whose servers it names."""
-        from wdspipe.shards.selections.file import read_selection
+        from wdspipe.shards.selection import read_selection
 
         def locate(sources: list[str], storage: Storage) -> list[Shard]:
             self._note_list(url, sources, is_callers=True)
@@ -186,8 +187,8 @@ class ShardLocator:
 
     def _json(self, url: str, *, is_included: bool = False) -> list[Shard]:
         text = self._storage.read(url)
-        if b'"shardlist"' not in text and (shards := mds_shards(text, url, self._storage)):
-            return list(shards)
+        if b'"shardlist"' not in text and (shards := self._mds_shards(text, url)):
+            return shards
         manifest = Manifest.from_bytes(text, urls.redact(url))
         references = manifest.references
         if not manifest.entries and not references:
@@ -240,12 +241,17 @@ class ShardLocator:
             shard.apply_listing(listed)
         return shard
 
+    def _mds_shards(self, text: bytes, url: str) -> list[Shard]:
+        from wdspipe.shards.tables.mds import mds_shards
+
+        return mds_shards(text, url, self._storage)
+
     def _mds_folder(self, folder: str) -> dict[str, Shard]:
         """The shards of the folder's MDS index, by their location without any suffix of compression."""
         if folder not in self._mds:
-            url = urls.join(folder, INDEX)
+            url = urls.join(folder, MDS_INDEX)
             try:
-                shards = mds_shards(self._storage.read(url, optional=True), url, self._storage) or []
+                shards = self._mds_shards(self._storage.read(url, optional=True), url)
             except OutageError:
                 raise
             except StorageError:
@@ -258,7 +264,7 @@ class ShardLocator:
         for folder in (urls.parent(url), urls.parent(urls.parent(url))):
             if shard := self._mds_folder(folder).get(_mds_stem(url)):
                 return shard
-        raise DataError(f"{urls.redact(url)} cannot be read without an {INDEX} that lists it")
+        raise DataError(f"{urls.redact(url)} cannot be read without an {MDS_INDEX} that lists it")
 
 
 def parquet_shard(url: str, storage: Storage) -> Shard:

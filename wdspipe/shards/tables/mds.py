@@ -1,27 +1,28 @@
-"""A Mosaic MDS shard, read in place.
+"""The shards that a Mosaic MDS folder's `index.json` lists, read in place.
 
-The file is a uint32 count, count + 1 absolute uint32 offsets, a JSON description, and the samples. A sample is
+A file is a uint32 count, count + 1 absolute uint32 offsets, a JSON description, and the samples. A sample is
 a uint32 length for each column of variable size, then the values in column order.
 """
 
 import io
+import json
+import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from wdspipe import limits
-from wdspipe.errors import BadSample, require
+from wdspipe.errors import BadSample, DataError, require
 from wdspipe.shards.compression import BrokenStream, decompressed
 from wdspipe.shards.recent import recent
-from wdspipe.shards.shard import Damage, Members, RawSample, Wanted
+from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
 from wdspipe.shards.tables.mds_encodings import column_type, decode_value
-from wdspipe.shards.tables.member_map import KEY, AsStored, MemberMap
 from wdspipe.shards.tables.roles import Schema
-from wdspipe.shards.tables.shard import CorruptShard, TableShard
+from wdspipe.shards.tables.shard import KEY, AsStored, CorruptShard, MemberMap, TableShard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.spans import SPARE_SHARE, ByteSpan, ReadRange, held
@@ -32,7 +33,7 @@ _CHUNK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class MdsEntry:
+class _Listed:
     """What the index says of a shard. A column's size is None where it varies."""
 
     names: tuple[str, ...]
@@ -57,7 +58,7 @@ def _member_map(names: tuple[str, ...], encodings: tuple[str, ...], members: Mem
 class MdsShard(TableShard):
     """A plain file is `indexed`. A compressed one must be unpacked from its start, so a loader streams it."""
 
-    def __init__(self, url: str, storage: Storage, listed: MdsEntry) -> None:
+    def __init__(self, url: str, storage: Storage, listed: _Listed) -> None:
         super().__init__(url, storage)
         self._listed = listed
         self.count, self.schema = listed.count, _schema(listed.names, listed.encodings)
@@ -80,8 +81,7 @@ class MdsShard(TableShard):
                 offsets = self._offsets(read, last)
                 for position in filter(wanted, range(last + 1)):
                     yield position, self._row(position, offsets[position], offsets[position + 1], read, members)
-        if count and last != count - 1:
-            yield count - 1, None
+        yield count - 1, None
 
     def _take(self, positions: Sequence[int], members: Members) -> list[RawSample | Damage]:
         if not positions:
@@ -215,3 +215,50 @@ def _forward(stream: BinaryIO) -> ReadRange:
         return b"".join(chunks(size)) if reached == offset else b""
 
     return read
+
+
+def mds_shards(text: bytes, url: str, storage: Storage) -> list[Shard]:
+    """The shards that the index at `url` lists. There are none in JSON of another kind."""
+    label = urls.redact(url)
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return []
+    if not isinstance(data, dict) or not isinstance(data.get("shards"), list) or "version" not in data:
+        return []
+    if data["version"] != 2:
+        raise DataError(f"{label} is an MDS index of version {data['version']!r}, and only version 2 can be read")
+    if not data["shards"]:
+        raise DataError(f"{label} lists no shards")
+    try:
+        return [_shard(entry, urls.parent(url), storage) for entry in data["shards"]]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise DataError(f"{label} has a malformed entry: {cause}") from None
+
+
+def _shard(entry: dict[str, Any], folder: str, storage: Storage) -> Shard:
+    if entry.get("format", "mds") != "mds":
+        raise ValueError(f"its format is {entry['format']!r}, and only 'mds' can be read")
+    count, raw, packed = entry["samples"], entry["raw_data"], entry.get("zip_data")
+    names, encodings, sizes = (tuple(entry[f"column_{part}"]) for part in ("names", "encodings", "sizes"))
+    if not len(names) == len(encodings) == len(sizes) or not all(isinstance(text, str) for text in names + encodings):
+        raise ValueError("its columns' names, encodings and sizes do not match")
+    numbers = [count, raw["bytes"], (packed or raw)["bytes"], *(size for size in sizes if size is not None)]
+    if not all(type(number) is int and 0 <= number < 1 << 32 for number in numbers) or 4 * count > raw["bytes"]:
+        raise ValueError("a count or size is out of range")
+    url = _inside(folder, raw["basename"])
+    # Mosaic's writer leaves only the compressed file, and its reader unpacks that beside it.
+    compressed = bool(packed) and not (urls.is_local(url) and os.path.exists(url))
+    stored = entry["zip_data"] if compressed else raw
+    compression = entry["compression"].partition(":")[0] if compressed else None
+    listed = _Listed(names, encodings, sizes, count, raw["bytes"], compression)
+    shard = MdsShard(_inside(folder, stored["basename"]), storage, listed)
+    shard.size = stored["bytes"]
+    return shard
+
+
+def _inside(folder: str, name: str) -> str:
+    if name.startswith("/") or ".." in name.split("/") or "\0" in name or "::" in name:
+        raise ValueError(f"{name!r} is outside its folder")
+    return urls.join(folder, name)

@@ -18,9 +18,8 @@ from wdspipe.errors import StorageError, require
 from wdspipe.shards.members import safe_key
 from wdspipe.shards.recent import CAPACITY_BYTES, recent
 from wdspipe.shards.shard import Damage, Members, RawSample, Wanted
-from wdspipe.shards.tables.member_map import KEY, AsStored, MemberMap
 from wdspipe.shards.tables.roles import LABELS, ColumnRoles, ColumnType, Schema, match, subject_kind
-from wdspipe.shards.tables.shard import CorruptShard, TableShard
+from wdspipe.shards.tables.shard import KEY, AsStored, CorruptShard, MemberMap, TableShard
 from wdspipe.shards.window import REMOTE_READ_BYTES, Window
 from wdspipe.storage import urls
 
@@ -90,8 +89,7 @@ class ParquetShard(TableShard):
                             yield from zip(positions, self._samples(piece, span, positions, columns), strict=True)
                             if last in span:
                                 break
-                if rows and last != rows[-1]:
-                    yield rows[-1], None
+                yield rows.stop - 1, None
 
     def _take(self, positions: Sequence[int], members: Members) -> list[RawSample | Damage]:
         taken: list[RawSample | Damage] = []

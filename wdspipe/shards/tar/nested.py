@@ -89,8 +89,7 @@ class NestedTarShard(Shard):
             span = range(first, min(first + _SCAN_SAMPLES, count))
             if positions := list(filter(wanted, span)):
                 yield from zip(positions, self._take(positions, members), strict=True)
-            if span[-1] not in positions:
-                yield span[-1], None
+            yield span[-1], None
 
     def _take(self, positions: Sequence[int], members: Members) -> list[RawSample | Damage]:
         records = self._records(positions)

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 from wdspipe import limits
 from wdspipe.shards.compression import BrokenStream
 from wdspipe.shards.tar.headers import BLOCK, ZEROS, checked_size, link_of, name_of, parse_pax
+from wdspipe.shards.window import read_in_pieces
 
 _FILES = b"0\x007"
 _HARD_LINK = ord("1")
@@ -127,7 +128,7 @@ class _Scanner:
 
             if is_file and self._load and size <= self._most and not (self._leaves and self._leaves(name, size)):
                 before_loading.get()(size)
-                data = self._read(size) if size <= TRUSTED_BYTES else self._read_in_pieces(size)
+                data = self._read(size) if size <= TRUSTED_BYTES else read_in_pieces(self._read, size)
                 present = len(data)
             else:
                 data, present = None, self._pass(size)
@@ -147,12 +148,6 @@ class _Scanner:
             self._read(pad)
             if pax:
                 pax = dict(self._global)
-
-    def _read_in_pieces(self, size: int) -> bytes:
-        content = io.BytesIO()
-        while content.tell() < size and content.write(self._read(min(size - content.tell(), 1 << 20))):
-            pass
-        return content.getvalue()
 
     def _extend(self, pax: dict[bytes, bytes], kind: int, size: int) -> bool:
         """Take in a header that describes the next member. False when it makes no sense."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from wdspipe.errors import DeniedError, NotFoundError
 from wdspipe.shards.manifest import HIDDEN, SIDES, record_name
-from wdspipe.shards.selections.shard import SelectedShard
+from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.tar.index import BadIndex, key_hash
 from wdspipe.shards.tar.shard import TarShard

@@ -20,7 +20,7 @@ from wdspipe.shards.finding.locator import TAR_NAME
 from wdspipe.shards.listings import is_our_folder
 from wdspipe.shards.manifest import HIDDEN
 from wdspipe.shards.members import IMAGE_SUFFIXES, is_video_name, video_described_by
-from wdspipe.shards.selections.file import is_selection
+from wdspipe.shards.selection import is_selection
 from wdspipe.shards.shard import RawSample, Shard
 from wdspipe.shards.tar.grouping import split_name
 from wdspipe.shards.tar.shard import TarShard

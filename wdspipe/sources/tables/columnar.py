@@ -10,16 +10,14 @@ from wdspipe.errors import UsageError
 from wdspipe.samples.dialects.media import video_fields
 from wdspipe.samples.members import refuse_media
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.finding.locator import PARQUET_NAME
+from wdspipe.shards.finding.locator import MDS_NAME, PARQUET_NAME
 from wdspipe.shards.members import IMAGE_SUFFIXES
 from wdspipe.shards.reading import find_holes
-from wdspipe.shards.selections.shard import SelectedShard
+from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.tables import roles
-from wdspipe.shards.tables.mds_index import MDS_NAME
-from wdspipe.shards.tables.member_map import KEY
 from wdspipe.shards.tables.roles import ColumnRoles, Schema, decoded_json
-from wdspipe.shards.tables.shard import TableShard
+from wdspipe.shards.tables.shard import KEY, TableShard
 from wdspipe.sources.base import SPLITS, Options, Record, Rejected
 from wdspipe.sources.layout import USUAL_STEMS, without
 from wdspipe.sources.layouts.folder import ImageFolder

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from wdspipe.errors import BadSample
-from wdspipe.shards.tables.member_map import KEY
 from wdspipe.shards.tables.roles import bytes_or_path, listed, match
+from wdspipe.shards.tables.shard import KEY
 from wdspipe.sources.base import Options, Record
 from wdspipe.sources.image_paths import is_url
 from wdspipe.sources.layout import Layout, text_of, without

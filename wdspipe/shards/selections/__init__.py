@@ -1,1 +1,0 @@
-"""Selections: the file that names some samples of a set, and the shards that it is read as."""
