@@ -24,7 +24,7 @@ from wdspipe.processes import Executor
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.manifest import SPLIT_MANIFEST, Entry, shard_number
-from wdspipe.shards.reading import walk
+from wdspipe.shards.reading import scan_losslessly
 from wdspipe.shards.tar.index import BadIndex, Index, key_hash
 from wdspipe.shards.writing.jobs import VERSION, Job, flag
 from wdspipe.shards.writing.output import OutputFolder, in_side, index_name
@@ -213,5 +213,5 @@ def _identities(task: tuple[Destination, str, Entry, Settings]) -> NDArray[np.ui
 
 
 def _samples(out: Destination, name: str) -> Iterator[Sample]:
-    found = walk(locate(urls.join(out.url, name), out.storage), lossless=True)
-    return (Sample(entry) for _, _, entry in found if isinstance(entry, dict))
+    (shard,) = locate(urls.join(out.url, name), out.storage)
+    return (Sample(entry) for _, entry in scan_losslessly(shard) if isinstance(entry, dict))

@@ -19,7 +19,7 @@ def read(shards: Locations, *, on_error: OnError = "skip", storage: Storage | No
     `OutageError` the same iterator goes on from where it was.
     """
     check_choice("on_error", on_error, ("skip", "raise"))
-    return _Reader(ResumablePass(locate(shards, storage), _raise if on_error == "raise" else warn, None))
+    return _Reader(ResumablePass(locate(shards, storage), _raise if on_error == "raise" else warn))
 
 
 def _raise(damage: Damage) -> None:

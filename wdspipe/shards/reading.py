@@ -1,13 +1,13 @@
 """Reading shards in stored order, and going on past damage."""
 
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, TypeAlias
 
 from wdspipe.errors import DataError, StorageError
 from wdspipe.shards.finding.locator import is_shard_name
-from wdspipe.shards.shard import READ_FAILED, Damage, Members, RawSample, Shard
+from wdspipe.shards.shard import READ_FAILED, Damage, Found, Members, RawSample, Shard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.failures import Interrupted
@@ -39,18 +39,12 @@ def _is_left_to_cache(url: str, storage: Storage) -> bool:
     return False
 
 
-def walk(
-    shards: Sequence[Shard], *, members: Members = None, lossless: bool = False
-) -> Generator[tuple[int, int, RawSample | Damage], None, None]:
-    """Every sample and every piece of damage, each after its shard's number and its position.
-
-    With `lossless` it raises as `stop_at_failed_read` does.
-    """
-    for number, shard in enumerate(shards):
-        for position, entry in shard.scan(None, members):
-            if lossless and isinstance(entry, Damage):
-                stop_at_failed_read(entry)
-            yield number, position, entry
+def scan_losslessly(shard: Shard, members: Members = None) -> Iterator[Found]:
+    """As `Shard.scan`, but it raises as `stop_at_failed_read` does."""
+    for position, entry in shard.scan(None, members):
+        if isinstance(entry, Damage):
+            stop_at_failed_read(entry)
+        yield position, entry
 
 
 def stop_at_failed_read(damage: Damage) -> None:
@@ -69,14 +63,14 @@ def whole_samples(
     Raises:
         DataError: there is damage, and not one sample.
     """
-    return ResumablePass(shards, on_damage, None).rest()
+    return ResumablePass(shards, on_damage).rest()
 
 
 class ResumablePass:
     """How far `whole_samples` has come. It outlives a generator that an outage has ended."""
 
-    def __init__(self, shards: Sequence[Shard], on_damage: Callable[[Damage], None], members: Members) -> None:
-        self._shards, self._on_damage, self._members = shards, on_damage, members
+    def __init__(self, shards: Sequence[Shard], on_damage: Callable[[Damage], None]) -> None:
+        self._shards, self._on_damage = shards, on_damage
         self._number = self._start = 0  # The present shard, and the position in the set at which it begins.
         self._reached = self._unreported = 0
         self._reported: set[str] = set()
@@ -87,7 +81,7 @@ class ResumablePass:
         for shard in self._shards[self._number :]:
             if self._number == 1:  # Not sooner, so that a glance at a set stays cheap.
                 find_holes(self._shards)
-            for position, entry in shard.scan(self._reached.__le__ if self._reached else None, self._members):
+            for position, entry in shard.scan(self._reached.__le__ if self._reached else None):
                 if isinstance(entry, Damage):
                     self._reached = position + entry.samples
                     self._note(entry)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.reading import walk
+from wdspipe.shards.reading import scan_losslessly
 from wdspipe.shards.selection import is_selection
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard
 from wdspipe.shards.tar.grouping import SCATTERED
@@ -53,7 +53,7 @@ class Stored(Layout):
 
 def stored_samples(shard: Shard, members: Members = None) -> Entries:
     """Each sample with its place, and a rejection for each that damage has cost."""
-    for _, position, entry in walk([shard], members=members, lossless=True):
+    for position, entry in scan_losslessly(shard, members):
         if not isinstance(entry, Damage):
             yield f"{shard.name}, sample {position + 1}", entry
         elif entry.samples:

@@ -22,7 +22,7 @@ from wdspipe.shards.recent import recent
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
 from wdspipe.shards.tables.mds_encodings import column_type, decode_value
 from wdspipe.shards.tables.roles import Schema
-from wdspipe.shards.tables.shard import KEY, AsStored, CorruptShard, MemberMap, TableShard
+from wdspipe.shards.tables.shard import AsStored, CorruptShard, MemberMap, TableShard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.spans import SPARE_SHARE, ByteSpan, ReadRange, held
@@ -68,9 +68,6 @@ class MdsShard(TableShard):
     def _columns(self, members: Members) -> AsStored:
         listed = self._listed
         return super()._columns(members) if self._gives_rows else _member_map(listed.names, listed.encodings, members)
-
-    def _has_keys(self) -> bool:
-        return KEY in self._listed.names
 
     def _scan(self, wanted: Wanted, members: Members) -> Iterator[tuple[int, RawSample | Damage | None]]:
         count = self._listed.count

@@ -19,7 +19,7 @@ from wdspipe.shards.members import safe_key
 from wdspipe.shards.recent import CAPACITY_BYTES, recent
 from wdspipe.shards.shard import Damage, Members, RawSample, Wanted
 from wdspipe.shards.tables.roles import LABELS, ColumnRoles, ColumnType, Schema, match, subject_kind
-from wdspipe.shards.tables.shard import KEY, AsStored, CorruptShard, MemberMap, TableShard
+from wdspipe.shards.tables.shard import AsStored, CorruptShard, MemberMap, TableShard
 from wdspipe.shards.window import REMOTE_READ_BYTES, Window
 from wdspipe.storage import urls
 
@@ -50,13 +50,6 @@ class ParquetShard(TableShard):
         except CorruptShard:
             self.count = self.count or 1  # The position at which it is reported.
         return self.count or 0
-
-    def _has_keys(self) -> bool:
-        try:
-            with self._open() as (file, _):
-                return KEY in file.schema_arrow.names
-        except CorruptShard:
-            return False
 
     @cached_property
     def _stem(self) -> str:
@@ -154,7 +147,7 @@ class ParquetShard(TableShard):
             except StorageError:
                 raise
             except (pyarrow.ArrowException, OSError, ValueError) as error:
-                raise CorruptShard(f"it is cut, or is not parquet ({_first_line(error)})") from None
+                raise CorruptShard(f"it is cut, or is not parquet: {error}") from None
             types = dict(schema.types)
             for name, value in self._partition.items():
                 is_label = isinstance(value, int) and bool(match([name], LABELS))  # A folder `y=2024` is no label.
@@ -188,13 +181,9 @@ def _pieces(file: Any, group: int, rows: range, columns: AsStored) -> Generator[
     except StorageError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        failure = _first_line(error)
+        failure = str(error)
     for first in range(start, rows.stop, PIECE_ROWS):
         yield range(first, min(first + PIECE_ROWS, rows.stop)), failure
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def schema_of(stored: Any) -> Schema:

@@ -3,7 +3,6 @@
 import copy
 import os
 import posixpath
-from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -144,20 +143,17 @@ class TableShard(Shard):
 
     def position_of(self, key: str) -> int | None:
         stem, _, number = key.rpartition("-")
-        if stem == self._stem and number.isdecimal() and int(number) < self.count_samples():
+        count = self.count_samples()  # The schema is known from here on.
+        if stem == self._stem and number.isdecimal() and int(number) < count:
             (entry,) = self.take([int(number)])
             if isinstance(entry, Damage) or entry[KEY] == key:
                 return int(number)
-        return super().position_of(key) if self._has_keys() else None
+        return super().position_of(key) if KEY in self.schema.types else None
 
     def failure(self, error: StorageError) -> Damage:
         if isinstance(error, CorruptShard):
-            return Damage(self.label, "corrupt shard", str(error))
+            return Damage(self.label, "corrupt shard", _first_line(error))
         return super().failure(error)
-
-    @abstractmethod
-    def _has_keys(self) -> bool:
-        """Whether the file has a column of keys."""
 
     def _key(self, position: int) -> str:
         return f"{self._stem}-{position:06d}"
@@ -174,7 +170,7 @@ class TableShard(Shard):
         return {KEY: self._key(position), "__url__": self.label, **columns.members(row)}
 
     def _bad_row(self, position: int, reason: str, detail: object) -> Damage:
-        return Damage(self.label, reason, str(detail).strip().partition("\n")[0], key=self._key(position))
+        return Damage(self.label, reason, _first_line(detail), key=self._key(position))
 
     def _beside(self, path: str) -> bytes | None:
         """A file that a row names. Data may open nothing outside the shard's own folder.
@@ -209,6 +205,10 @@ class TableShard(Shard):
         with suppress(OSError), os.scandir(folder) as entries:
             return any(entries)
         return False
+
+
+def _first_line(detail: object) -> str:
+    return str(detail).strip().partition("\n")[0]
 
 
 def _is_replaced(name: str, kind: ColumnType) -> bool:
