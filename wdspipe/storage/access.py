@@ -2,7 +2,6 @@
 
 import copy
 import glob
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -16,13 +15,12 @@ from wdspipe.storage import urls
 from wdspipe.storage.failures import Interrupted, local_error
 from wdspipe.storage.remote import Remote
 from wdspipe.storage.spans import SPARE_SHARE, ByteSpan, ReadRange, read_spans
-from wdspipe.storage.streams import ChangedError, Pin, Version
+from wdspipe.storage.streams import ChangedError, Pin, Version, stream_of
 
 if TYPE_CHECKING:
     from wdspipe.storage.cache import Cache, Copy
 
 _LOCAL_BUFFER_BYTES = 1 << 17
-_REMOTE_BUFFER_BYTES = 1 << 18
 _FRESH_SECONDS = 60
 """How long positional reads rely on a cached copy before they ask whether the file has been replaced."""
 
@@ -84,10 +82,8 @@ class Storage:
             with _local_errors(url):
                 return open(url, "rb", buffering=_LOCAL_BUFFER_BYTES)
         if cached := self._copy(url, pin := Pin(), evict=True, age=0):
-            return cached.follow(lambda start: self.remote.stream(url, start, pin=pin), self.timeout)
-        stream = io.BufferedReader(self.remote.stream(url), _REMOTE_BUFFER_BYTES)
-        stream.peek(1)
-        return stream
+            return cached.follow(lambda start: self.remote.pieces(url, start, pin=pin), self.timeout)
+        return stream_of(self.remote.pieces(url))
 
     def read(self, url: str, *, optional: bool = False) -> bytes:
         """A whole small file, never from the cache.
@@ -100,8 +96,8 @@ class Storage:
                 return file.read()
         try:
             with suppress(ChangedError):  # Nothing of it has been used, so the new version will do.
-                return self.remote.stream(url).read_and_close()
-            return self.remote.stream(url).read_and_close()
+                return b"".join(self.remote.pieces(url))
+            return b"".join(self.remote.pieces(url))
         except OutageError as error:
             if optional and self.skip_missing:
                 raise NotFoundError(str(error)) from None
@@ -131,17 +127,15 @@ class Storage:
                     return os.pread(cached.file.fileno(), size, offset)
             return self.remote.read(url, offset, size, pin)
 
-        with cached or nullcontext():
+        with closing(cached) if cached else nullcontext():
             yield read
 
     def reads_at_offsets(self, url: str) -> bool:
         """Whether the middle of a file can be had without all that lies before it. A server is tried once."""
         if urls.is_pipe(url) or urls.is_local(url):
             return os.path.isfile(url)
-        if not (size := self.size(url)):
-            return False
-        stream = self.remote.stream(url, start := min(size // 2, 1 << 14), start + 1)
-        return bool(stream.read_and_close() and stream.reply_start)
+        middle = min((self.size(url) or 0) // 2, 1 << 14)
+        return middle > 0 and self.remote.takes_ranges(url, middle)
 
     def gather(
         self,
@@ -172,14 +166,10 @@ class Storage:
         if cache is None or (pin and cache.has_copy(url, pin.version)):
             with self.ranges(url, checked=checksums is not None) as read:
                 return fetch(read, spans)
-        kept = cache.sealed(url, size, count, pin.version) if pin else cache.checked(url, size, checksums or {})
-        with closing(kept):
-            found = {number: kept.get(number, span) for number, span in spans.items()}
-            lacking = {number: span for number, span in spans.items() if not found[number]}
-            for number, data in zip(lacking, fetch(partial(self.remote.read, url, pin=pin), lacking), strict=True):
-                found[number] = data
-                kept.put(number, spans[number], data)
-        return list(found.values())
+        from_store = partial(fetch, partial(self.remote.read, url, pin=pin))
+        if pin:
+            return cache.sealed(url, size, spans, from_store, count, pin.version)
+        return cache.checked(url, size, spans, from_store, checksums or {})
 
     def forget(self, url: str) -> None:
         """Drop the cached copy of a file in which damage was found."""
@@ -210,7 +200,7 @@ class Storage:
                 return read(0, size), version
         cache = self._cache(url)
         if cache and (cached := cache.any_copy(url)):
-            with cached:
+            with closing(cached):
                 try:
                     version = self.remote.version(url, once=True)
                 except Interrupted:
@@ -250,9 +240,9 @@ class Storage:
     def _cache(self, url: str) -> "Cache | None":
         if self.cache_dir is None or urls.is_local(url) or urls.is_pipe(url):
             return None
-        from wdspipe.storage.cache import Cache
+        from wdspipe.storage.cache import cache_in
 
-        return Cache(Path(self.cache_dir).expanduser(), self.cache_bytes)
+        return cache_in(Path(self.cache_dir).expanduser(), self.cache_bytes)
 
     def _copy(self, url: str, pin: Pin, *, evict: bool, age: float) -> "Copy | None":
         """The cache's copy of the store's version, which goes into `pin`. While the store is down, any copy."""
@@ -266,7 +256,7 @@ class Storage:
             return earlier
         if earlier:
             earlier.close()
-        return cache.copy(url, version, lambda: self.remote.stream(url, pin=Pin(version)), evict=evict)
+        return cache.copy(url, version, lambda: self.remote.pieces(url, pin=Pin(version)), evict=evict)
 
 
 def _read_at(descriptor: int, path: str, offset: int, size: int) -> bytes:

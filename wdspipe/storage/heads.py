@@ -1,10 +1,11 @@
 """Whether an answer that calls itself a success is the file, or an error page in its place. Its first bytes tell."""
 
 import re
-from collections.abc import Callable
+from itertools import chain
 
 from wdspipe.storage import urls
 from wdspipe.storage.failures import Interrupted
+from wdspipe.storage.streams import Reply
 
 HEAD_BYTES = 256
 """Enough of a file's start to tell it from an error page."""
@@ -30,23 +31,26 @@ SHARD_FILE = re.compile(r"\.(tar|t[gx]z|tbz2?|gz|bz2|xz|zstd?|br|snappy|parquet|
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|head|body)", re.IGNORECASE)
 
 
-def read_head(read: Callable[[int], bytes], url: str, *, is_dated: bool) -> bytes:
-    """A reply's first bytes. Raises `Interrupted` if they lack the signature of the file's format.
+def believed(reply: Reply, url: str) -> Reply:
+    """The same reply. Raises `Interrupted` if it is from the first byte, and lacks the signature of the file's format.
 
-    A stored file may have a damaged start, so binary bytes are believed if the reply `is_dated`: it has a tag or a
-    time, as stored files have. A web page never is, nor are words in the place of a shard.
+    A stored file may have a damaged start, so binary bytes are believed if the reply has a tag or a time, as stored
+    files have. A web page never is, nor are words in the place of a shard.
     """
-    head = b""
-    while len(head) < HEAD_BYTES and (data := read(HEAD_BYTES - len(head))):
-        head += data
+    if reply.start:
+        return reply
+    taken = b""
+    while len(taken) < HEAD_BYTES and (piece := next(reply.pieces, b"")):
+        taken += piece
+    head, reply = taken[:HEAD_BYTES], reply._replace(pieces=chain(filter(None, [taken]), reply.pieces))
     name = "a command's.tar" if urls.is_pipe(url) else urls.base_name(url).lower()
     if _WEB_PAGE.match(head) and not name.endswith((".htm", ".html")):
         raise Interrupted("the answer is a web page, and not the file")
     signature = next(start for kind, start in _SIGNATURES.items() if re.search(kind, name))
     if re.match(signature, head, re.DOTALL):
-        return head
+        return reply
     if SHARD_FILE.search(name) and not re.match(_BINARY, head, re.DOTALL):
         raise Interrupted(f"the answer is {'a text' if head else 'empty'}, and not the file")
-    if not is_dated:
+    if not str(reply.version):
         raise Interrupted("the answer is not what such a file begins with")
-    return head
+    return reply

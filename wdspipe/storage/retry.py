@@ -5,7 +5,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -91,10 +91,21 @@ def retry(action: Callable[[], T], url: str, retries: int | None = None, *, has_
     Raises:
         OutageError: the last try failed too.
     """
+    (result,) = resuming(lambda: [action()], url, retries, has_served=has_served)
+    return result
+
+
+def resuming(
+    attempt: Callable[[], Iterable[T]], url: str, retries: int | None, *, has_served: bool
+) -> Generator[T, None, None]:
+    """The same for attempts that each go on where the last broke off. Any progress restores the full patience."""
     patience = Patience(url, retries)
     while True:
         try:
-            return action()
+            for item in attempt():
+                patience.failures, has_served = 0, True
+                yield item
+            return
         except Interrupted as error:
             cause, asked = str(error), error.wait
         # Out here, so that no traceback holds another library's message with the full URL.

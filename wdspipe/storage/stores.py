@@ -1,10 +1,10 @@
 """Object stores and other file systems, through fsspec: S3, GCS, Azure, HDFS and any that is installed."""
 
-import io
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import fsspec
@@ -13,6 +13,7 @@ import fsspec.asyn
 from wdspipe.errors import DeniedError, NotFoundError, StorageError, UsageError
 from wdspipe.storage import hdfs, urls
 from wdspipe.storage.failures import Interrupted, check_open_files, meaning_of, shown
+from wdspipe.storage.heads import believed
 from wdspipe.storage.streams import Reply, Version
 from wdspipe.threads import in_background
 
@@ -62,7 +63,8 @@ class StoredFile:
         self._request_bytes = REQUEST_BYTES
         self._version: Version | None = None
 
-    def request(self, start: int, stop: int | None) -> Reply:
+    @contextmanager
+    def request(self, start: int, stop: int | None) -> Iterator[Reply]:
         """At most a few megabytes, and fewer after a failure, so that a line that keeps breaking gets on."""
         end = start + self._request_bytes if stop is None else min(stop, start + self._request_bytes)
         try:
@@ -74,11 +76,11 @@ class StoredFile:
             raise
         except (Interrupted, StorageError) as error:
             self._shorten(end - start)
-            if _PAST_THE_END.search(str(error)) and start >= ((version := self._stat()).size or 0):
-                return _Held(b"", start, version)
-            raise
+            if not _PAST_THE_END.search(str(error)) or start < ((version := self._stat()).size or 0):
+                raise
+            reply = _arrived(b"", start, version)
         self._request_bytes = min(2 * self._request_bytes, REQUEST_BYTES)
-        return reply
+        yield reply
 
     def is_folder(self) -> bool:
         return bool(self._info()["type"] == "directory")
@@ -104,13 +106,13 @@ class StoredFile:
         """fsspec gives no version with the bytes, so it is asked for on both sides of them."""
         if not versioned:
             data = self._call(lambda: self._read_range(start, stop))
-            return _Held(data, start, Version(), is_last=len(data) < stop - start)
+            return _arrived(data, start, Version(), is_last=len(data) < stop - start)
         before = self._version or self._stat()
         data = self._call(lambda: self._read_range(start, stop)) if start < (before.size or 0) else b""
         self._version = self._stat()
         if before.differs(self._version):
             return self._from_any(start, stop, versioned=True)
-        return _Held(data, start, self._version)
+        return _arrived(data, start, self._version)
 
     def _read_range(self, start: int, stop: int) -> bytes:
         if urls.scheme(self._url) != "hdfs":
@@ -122,8 +124,8 @@ class StoredFile:
 
     def _from_s3(self, start: int, stop: int) -> Reply:
         """Not `cat_file`, which drops the ETag, and starts again from its first byte when the line breaks."""
-        bucket, key, version = self._system.split_path(self._path)
-        extra = {**getattr(self._system, "req_kw", {}), **({"VersionId": version} if version else {})}
+        bucket, key, version_id = self._system.split_path(self._path)
+        extra = {**getattr(self._system, "req_kw", {}), **({"VersionId": version_id} if version_id else {})}
         answer = self._system.call_s3("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **extra)
         stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.get("ContentRange") or "")
         first, size = (int(stated[1]), int(stated[2])) if stated else (0, answer.get("ContentLength"))
@@ -137,9 +139,9 @@ class StoredFile:
             # aiohttp drops what has arrived once the line breaks. That was progress, and a shorter reply may be whole.
             return self._from_s3(start, start + self._shorten(stop - start))
         modified = answer.get("LastModified")
-        reply = _Held(data, first, Version(size, answer.get("ETag", "").strip('"') or None, modified and str(modified)))
-        reply.is_doubtful = not stated
-        return reply
+        version = Version(size, answer.get("ETag", "").strip('"') or None, modified and str(modified))
+        reply = _arrived(data, first, version)
+        return reply if stated else believed(reply, self._url)
 
     def _stat(self) -> Version:
         info = self._info()
@@ -186,17 +188,5 @@ async def _read_body(body: Any, most: int) -> bytes:
     return b"".join(parts)
 
 
-class _Held(Reply):
-    """A reply that has arrived whole."""
-
-    is_doubtful = False
-
-    def __init__(self, data: bytes, start: int, version: Version, *, is_last: bool = False) -> None:
-        self._data = io.BytesIO(data)
-        self.start, self.version, self.is_last = start, version, is_last
-
-    def read(self, size: int, /) -> bytes:
-        return self._data.read(size)
-
-    def close(self) -> None:
-        self._data.close()
+def _arrived(data: bytes, start: int, version: Version, *, is_last: bool = False) -> Reply:
+    return Reply(filter(None, [data]), start, version, is_last)

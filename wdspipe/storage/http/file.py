@@ -6,8 +6,8 @@ failure to open, a 503 too, as a missing file.
 
 import re
 import time
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urljoin
 
@@ -27,14 +27,15 @@ from wdspipe.storage.failures import (
     is_untrusted,
     shown,
 )
-from wdspipe.storage.heads import HEAD_BYTES, read_head
+from wdspipe.storage.heads import HEAD_BYTES, believed
 from wdspipe.storage.http.sending import send
-from wdspipe.storage.streams import Reply, Version
+from wdspipe.storage.streams import PIECE_BYTES, Pieces, Reply, Version
 
 _FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(?:(\d+)|\*)", re.IGNORECASE)
 _FOR_ANY_HOST = ("verify", "proxies", "allow_redirects")
 """The options that hold no secret of one host."""
+_PAST_THE_END = 416
 _MOST_REDIRECTS = 20
 _DRAINED_BYTES = 1 << 16
 _LEAST_BYTES_A_SECOND = 256
@@ -55,49 +56,93 @@ class HttpFile:
         self._options = options
         self._origins = origins | {origin.replace("http:", "https:", 1) for origin in origins}
 
-    def request(self, start: int, stop: int | None) -> Reply:
-        reply = self._reply(start, stop)
-        try:
-            if reply.start and (reply.is_html or reply.is_past_the_end):
-                self._confirm(reply)
-        except BaseException:
-            reply.close()
-            raise
-        return reply
+    @contextmanager
+    def request(self, start: int, stop: int | None) -> Iterator[Reply]:
+        with self._reply(start, stop) as (reply, response):
+            if reply.start and (_is_html(response) or response.status == _PAST_THE_END):
+                self._confirm(reply, is_past_the_end=response.status == _PAST_THE_END)
+            yield reply
 
-    def _confirm(self, reply: "_Reply") -> None:
+    def _confirm(self, reply: Reply, *, is_past_the_end: bool) -> None:
         """A server that puts its error page in the file's place also serves ranges of that page.
 
         The file's start shows what it is, and how long. Where no size is stated, reading it through does.
         """
-        with closing(self._reply(0, HEAD_BYTES)) as first:
-            read_head(first.read, self._url, is_dated=bool(str(first.version)))
-        size = first.version.size
-        if size is None and reply.is_past_the_end:
-            with closing(self._reply(0, None)) as whole:
-                head = read_head(whole.read, self._url, is_dated=bool(str(whole.version)))
-                size = whole.version.size or len(head) + sum(map(len, iter(lambda: whole.read(1 << 20), b"")))
+        with self._reply(0, HEAD_BYTES) as (first, response):
+            size = first.version.size
+        if size is None and is_past_the_end:
+            with self._reply(0, None) as (whole, _):
+                size = whole.version.size or sum(map(len, whole.pieces))
         if size is not None and reply.version.size is not None:
             agrees = size == reply.version.size
-        elif size is not None and reply.is_past_the_end:
+        elif size is not None and is_past_the_end:
             agrees = size <= reply.start
         else:
-            agrees = first.is_html
+            agrees = _is_html(response)
         if not agrees:
             raise Interrupted("its replies disagree about the file")
 
-    def _reply(self, start: int, stop: int | None) -> "_Reply":
+    @contextmanager
+    def _reply(self, start: int, stop: int | None) -> Iterator[tuple[Reply, HTTPResponse]]:
         response = self._get({"Range": f"bytes={start}-{stop - 1 if stop else ''}"} if start or stop else {})
-        # In `a.tar.gz` the coding is the file's own, and the shard's reader undoes it.
-        may_be_coded = not urls.base_name(self._url).lower().endswith(("gz", ".zst", ".zstd", ".br"))
-        if may_be_coded and _coding(response) and response.status != 200:
+        if self._coding(response) and response.status != 200:
             _close(response)  # Its range counts coded bytes.
             response = self._get({})
         try:
-            return _Reply(response, start, self._url, self._timeout, is_coded=may_be_coded and bool(_coding(response)))
-        except BaseException:
+            yield believed(self._understood(response, start), self._url), response
+        finally:
             _close(response)
-            raise
+
+    def _understood(self, response: HTTPResponse, asked: int) -> Reply:
+        headers = response.headers
+        stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
+        size = int(stated[2]) if stated and stated[2] else None
+        if response.status == _PAST_THE_END:  # It reads as empty.
+            return Reply(iter(()), asked, Version(size if asked else 0))
+        if stated and stated[1] and int(stated[1]) <= asked:
+            start, is_last = int(stated[1]), False
+        elif response.status == 206:
+            raise Interrupted("the reply holds another range than was asked for")
+        else:
+            start, size = 0, _length(response)
+            is_last = size is not None or "Transfer-Encoding" in headers  # Else a drop looks like the end.
+        tag, modified = headers.get("ETag", "").removeprefix("W/").strip('"') or None, headers.get("Last-Modified")
+        if self._coding(response):
+            return Reply(self._decoded(response), start, Version(None, None, modified), is_last)
+        return Reply(self._pieces(response, decode=False), start, Version(size, tag, modified), is_last)
+
+    def _coding(self, response: HTTPResponse) -> str:
+        """In `a.tar.gz` the coding is the file's own, and the shard's reader undoes it."""
+        coding = response.headers.get("Content-Encoding", "").lower().replace("identity", "").strip(", ")
+        return "" if coding and urls.base_name(self._url).lower().endswith(("gz", ".zst", ".zstd", ".br")) else coding
+
+    def _decoded(self, response: HTTPResponse) -> Pieces:
+        coding, given = self._coding(response), 0
+        if not set(coding.replace(",", " ").split()) <= {*response.CONTENT_DECODERS}:
+            raise RefusedError(f"{urls.redact(self._url)} comes in a coding that cannot be undone: {coding!r}")
+        for piece in self._pieces(response, decode=True):
+            given += len(piece)
+            if given > limits.FREE_EXPANSION_BYTES + limits.EXPANSION.value * response.tell():
+                raise StorageError(f"{urls.redact(self._url)} expands past {limits.EXPANSION}")
+            yield piece
+
+    def _pieces(self, response: HTTPResponse, *, decode: bool) -> Pieces:
+        """What arrives before a break is given. A trickle is not, or it would pass for progress for ever."""
+        data, end, failure = b"", time.monotonic() + self._timeout, None
+        try:
+            while piece := response.read1(PIECE_BYTES, decode_content=decode):
+                data += piece
+                if len(data) >= min(_LEAST_BYTES_A_SECOND * self._timeout, PIECE_BYTES):
+                    yield data
+                    data, end = b"", time.monotonic() + self._timeout
+                elif time.monotonic() > end:
+                    raise Interrupted(f"the reply trickles: {len(data):,} bytes in {self._timeout:g} s")
+        except _FAILURES as error:
+            failure = Interrupted(innermost(error))
+        if data:
+            yield data
+        if failure:
+            raise failure
 
     def _get(self, headers: Mapping[str, str]) -> HTTPResponse:
         return self._follow(self._url, headers)
@@ -106,7 +151,7 @@ class HttpFile:
         """Redirects are followed here, since `requests` would carry all headers but one to another host."""
         for _ in range(_MOST_REDIRECTS):
             response = self._send(address, headers)
-            if response.status in (200, 203, 206, 416):
+            if response.status in (200, 203, 206, _PAST_THE_END):
                 response.url = address
                 return response
             _discard(response)
@@ -147,8 +192,8 @@ class HttpFile:
         return from_status(status, answer, response.headers, self._url)
 
 
-def _coding(response: HTTPResponse) -> str:
-    return response.headers.get("Content-Encoding", "").lower().replace("identity", "").strip(", ")
+def _is_html(response: HTTPResponse) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith("text/html")
 
 
 def _length(response: HTTPResponse) -> int | None:
@@ -167,62 +212,3 @@ def _discard(response: HTTPResponse) -> None:
 def _close(response: HTTPResponse) -> None:
     response.close()
     response.release_conn()
-
-
-class _Reply(Reply):
-    def __init__(self, response: HTTPResponse, asked: int, url: str, timeout: float, *, is_coded: bool) -> None:
-        self._response, self._url, self._timeout, self._is_coded = response, url, timeout, is_coded
-        self._given = 0
-        self._failure: Interrupted | None = None
-        status, headers = response.status, response.headers
-        stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
-        size = int(stated[2]) if stated and stated[2] else None
-        self.is_html = headers.get("Content-Type", "").lower().startswith("text/html")
-        self.is_past_the_end = status == 416
-        if self.is_past_the_end:  # It reads as empty.
-            self.start, self.version = asked, Version(size if asked else 0)
-            return
-        if stated and stated[1] and int(stated[1]) <= asked:
-            self.start, self.is_last = int(stated[1]), False
-        elif status == 206:
-            raise Interrupted("the reply holds another range than was asked for")
-        else:
-            size = _length(response)
-            self.is_last = size is not None or "Transfer-Encoding" in headers  # Else a drop looks like the end.
-        if is_coded and not set(_coding(response).replace(",", " ").split()) <= {*response.CONTENT_DECODERS}:
-            raise RefusedError(f"{urls.redact(url)} comes in a coding that cannot be undone: {_coding(response)!r}")
-        tag = headers.get("ETag", "").removeprefix("W/").strip('"') or None
-        modified = headers.get("Last-Modified")
-        self.version = Version(None, None, modified) if is_coded else Version(size, tag, modified)
-
-    def read(self, size: int, /) -> bytes:
-        if self.is_past_the_end:
-            return b""
-        data = b"" if self._failure else self._gather(size)
-        if self._failure and not data:
-            raise self._failure
-        self._given += len(data)
-        if (
-            self._is_coded
-            and self._given > limits.FREE_EXPANSION_BYTES + limits.EXPANSION.value * self._response.tell()
-        ):
-            raise StorageError(f"{urls.redact(self._url)} expands past {limits.EXPANSION}")
-        return data
-
-    def _gather(self, size: int) -> bytes:
-        """What arrives before a break is kept. A trickle is not, or it would pass for progress for ever."""
-        enough, end = min(size, _LEAST_BYTES_A_SECOND * self._timeout), time.monotonic() + self._timeout
-        data = b""
-        try:
-            while piece := self._response.read1(size - len(data), decode_content=self._is_coded):
-                data += piece
-                if len(data) >= enough:
-                    break
-                if time.monotonic() > end:
-                    raise Interrupted(f"the reply trickles: {len(data):,} bytes in {self._timeout:g} s")
-        except _FAILURES as error:
-            self._failure = Interrupted(innermost(error))
-        return data
-
-    def close(self) -> None:
-        _close(self._response)
