@@ -14,7 +14,7 @@ import wdspipe
 from tests.loading.kit import Numbers, check_resumes_exactly, keys_of
 from tests.storage.server import ODDITIES, Handler, serve
 from wdspipe.shards.finding.locate import locate
-from wdspipe.storage.http import sending
+from wdspipe.storage import http
 
 PATTERN = "/part-{000..002}.tar"
 QUICK = wdspipe.Storage(timeout=0.5, retries=3)
@@ -194,7 +194,7 @@ class Recording(Handler):
 @pytest.fixture
 def recording(plain):
     """What was learned of the environment is forgotten, before and after."""
-    caches = (sending._session, sending._settings, sending._route)
+    caches = (http._session, http._settings, http._route)
     with serve(plain[0], handler=Recording) as server:
         server.seen = []
         for cached in caches:
@@ -241,6 +241,6 @@ def test_certificates_are_checked_against_the_environments_or_the_callers(record
         wdspipe.Storage().read(url)
     content = wdspipe.Storage(options={"verify": str(certificate)}).read(url)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
-    sending._settings.cache_clear()
-    sending._route.cache_clear()
+    http._settings.cache_clear()
+    http._route.cache_clear()
     assert wdspipe.Storage().read(url) == content

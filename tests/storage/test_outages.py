@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from email.utils import formatdate
 from itertools import islice, product
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +83,30 @@ def test_the_clock_is_not_moved_by_a_thread_of_an_earlier_test(request):
     slept = request.getfixturevalue("slept")
     may_go.set()
     assert earlier.exception(10) and not slept and retry.waits() == (0, 0)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_closed_loader_stops_waiting_for_its_store(indexed, tmp_path, monkeypatch, cached):
+    def ours():
+        return [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("wdspipe")]
+
+    def hold(seconds):
+        is_waiting.set()
+        is_closed.wait(10)
+
+    earlier, is_waiting, is_closed = set(threading.enumerate()), threading.Event(), threading.Event()
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=time.monotonic, sleep=hold))
+    storage = wdspipe.Storage(cache_dir=tmp_path / "cache" if cached else None)
+    with serve(indexed[0]) as server:
+        options = {"batch_size": 1, "block_samples": 60, "shuffle": False, "storage": storage}
+        loader = wdspipe.Loader(server.url + PATTERN, Numbers(), **options)
+        loader.load_state_dict(loader.state_dict())
+        server.fault = lambda path: None if "000" in path else 503
+        next(batches := iter(loader))
+        assert is_waiting.wait(5) and ours() and next(batches)
+        loader.close()
+        is_closed.set()
+        assert any(not ours() or time.sleep(0.02) for _ in range(250))
 
 
 def test_a_store_that_stays_down_is_an_error_after_ten_minutes(plain, slept):

@@ -9,9 +9,6 @@ from typing import Any
 from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError, UsageError, WdspipeError
 from wdspipe.storage import urls
 
-MOUNT_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-"""How a file system on a network says that it is down."""
-
 _NO_FILE_ERRORS = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ESPIPE)
 """The name is not that of a plain file. Any other error may be a mount's, each kind of which has its own."""
 _PASSING_STATUSES = (408, 421, 425, 429)

@@ -1,6 +1,5 @@
 """Reading remote files for one set of shards: from the byte reached, and never joining two versions of a file."""
 
-import logging
 import math
 import os
 import threading
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from wdspipe.storage.stores import StoredFile
 
 T = TypeVar("T")
-
-logger = logging.getLogger("wdspipe")
 
 MOST_REQUESTS = 64
 """Range requests that a process has under way at once, over all its sources."""
@@ -54,12 +51,11 @@ class Remote:
         self.origins: frozenset[str] | None = None
         self.has_served = False
         self._versions: dict[str, tuple[Version, float]] = {}
-        self._replaced: set[str] = set()
         self._signed: dict[str, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A shard goes to another process without what was learned about every other."""
-        return {**vars(self), "_versions": {}, "_replaced": set(), "_signed": {}}
+        return {**vars(self), "_versions": {}, "_signed": {}}
 
     def trust(self, locations: Iterable[str]) -> None:
         self.origins = frozenset({*(self.origins or ()), *map(urls.origin, filter(urls.is_http, locations))})
@@ -130,11 +126,8 @@ class Remote:
         self.has_served = True
         if version == Version():  # It tells only that the file is there.
             self._versions.setdefault(url, (version, -math.inf))
-            return
-        if url in self._versions and self._versions[url][0].differs(version) and url not in self._replaced:
-            self._replaced.add(url)
-            logger.warning("%s has been replaced since it was first read", urls.redact(url))
-        self._versions[url] = version, time.monotonic()
+        else:
+            self._versions[url] = version, time.monotonic()
 
     def _client(self, url: str, timeout: float, *, versioned: bool = True) -> Request:
         # Imported here because the clients take longer to load than a local command takes to run.
@@ -143,12 +136,12 @@ class Remote:
 
             return lambda start, stop: run_command(url, timeout)
         if urls.is_http(url):
-            from wdspipe.storage.http.file import HttpFile
+            from wdspipe.storage.http import HttpFile
 
             origins = frozenset([urls.origin(url)]) if self.origins is None else self.origins
             return HttpFile(url, timeout, self._options, origins).request
         if urls.scheme(url) == "hf":
-            from wdspipe.storage.http.hub import HubFile
+            from wdspipe.storage.hub import HubFile
 
             return HubFile(url, timeout, self._options, self._signed).request
         return self._stored(url, timeout, versioned=versioned).request

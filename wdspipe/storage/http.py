@@ -4,15 +4,18 @@ These bypass fsspec, whose HTTP files cannot go on from a byte when the server i
 failure to open, a 503 too, as a missing file.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, cast
 from urllib.parse import urljoin
 
 import requests
 import urllib3
+from requests.cookies import extract_cookies_to_jar
 from urllib3 import HTTPResponse
 
 from wdspipe import limits
@@ -28,7 +31,6 @@ from wdspipe.storage.failures import (
     shown,
 )
 from wdspipe.storage.heads import HEAD_BYTES, believed
-from wdspipe.storage.http.sending import send
 from wdspipe.storage.streams import PIECE_BYTES, Pieces, Reply, Version
 
 _FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
@@ -166,7 +168,7 @@ class HttpFile:
         origin = urls.origin(address)
         own = {name: value for name, value in self._options.items() if origin in self._origins or name in _FOR_ANY_HOST}
         try:
-            return send(address, own, headers, self._timeout)
+            return _requested(address, own, headers, self._timeout)
         except (TypeError, ValueError) as error:  # A malformed URL, header or option, which may be a secret.
             raise UsageError(
                 f"cannot request {urls.redact(self._url)} ({type(error).__name__}): check the URL, and that the "
@@ -212,3 +214,73 @@ def _discard(response: HTTPResponse) -> None:
 def _close(response: HTTPResponse) -> None:
     response.close()
     response.release_conn()
+
+
+def _requested(address: str, options: Mapping[str, Any], headers: Mapping[str, str], timeout: float) -> HTTPResponse:
+    """One GET, with the proxies, certificates, `.netrc` and cookies that `requests` would use. Its body is unread.
+
+    `Session.get` takes twice the CPU time for a sample's range, so ordinary requests are prepared once for a server.
+    """
+    pid, origin = os.getpid(), urls.origin(address)
+    session, common = _session(pid), {"Accept-Encoding": "identity", **options.get("headers", {})}
+    has_credentials = urls.has_credentials(address)
+    is_ordinary = options.keys() <= {"headers"} and not has_credentials and not session.cookies
+    if not (route := is_ordinary and _route(pid, origin, tuple(common.items()))):
+        settings = {**_settings(origin, use_netrc=not has_credentials and "Authorization" not in common), **options}
+        settings |= {"headers": {**common, **headers}, "stream": True, "timeout": timeout, "allow_redirects": False}
+        return session.get(address, **settings).raw
+    pool, usual = route
+    reply = pool.urlopen(
+        "GET",
+        _target(address),
+        headers={**usual, **headers},
+        retries=False,
+        redirect=False,
+        assert_same_host=False,
+        timeout=timeout,
+        preload_content=False,
+        decode_content=False,
+    )
+    if "Set-Cookie" in reply.headers:
+        request = requests.Request("GET", address).prepare()
+        extract_cookies_to_jar(session.cookies, request, reply)  # type: ignore[no-untyped-call, unused-ignore]
+    return cast(HTTPResponse, reply)
+
+
+@cache
+def _session(pid: int) -> requests.Session:
+    """One pool of connections for each process: sockets must not be shared across a fork."""
+    session = requests.Session()
+    session.trust_env = False
+    for prefix in ("http://", "https://"):
+        session.mount(prefix, requests.adapters.HTTPAdapter(pool_connections=64, pool_maxsize=128))
+    return session
+
+
+@lru_cache(maxsize=256)
+def _settings(origin: str, *, use_netrc: bool) -> dict[str, Any]:
+    """What the environment says. Looking it up takes longer than a request does."""
+    found = requests.Session().merge_environment_settings(origin, {}, None, None, None)
+    auth = requests.utils.get_netrc_auth(origin) if use_netrc else None
+    return {"proxies": found["proxies"], "verify": found["verify"], "auth": auth}
+
+
+@lru_cache(maxsize=64)
+def _route(pid: int, origin: str, headers: tuple[tuple[str, Any], ...]) -> tuple[Any, dict[str, Any]] | None:
+    """The connections to a server, and the headers that every request to it has. None for one behind a proxy."""
+    session, settings = _session(pid), _settings(origin, use_netrc="Authorization" not in dict(headers))
+    if requests.utils.select_proxy(origin, settings["proxies"]):
+        return None
+    request = session.prepare_request(requests.Request("GET", origin, dict(headers), auth=settings["auth"]))
+    adapter: Any = session.get_adapter(origin)
+    pool = adapter.get_connection_with_tls_context(request, settings["verify"])
+    adapter.cert_verify(pool, origin, settings["verify"], None)
+    return pool, dict(request.headers)
+
+
+@lru_cache(maxsize=1024)
+def _target(address: str) -> str:
+    """The path and query, quoted as `requests` quotes them."""
+    request = requests.PreparedRequest()
+    request.prepare_url(address, None)
+    return request.path_url

@@ -18,7 +18,7 @@ from urllib3 import HTTPResponse
 from wdspipe.errors import StorageError, UsageError
 from wdspipe.storage import urls
 from wdspipe.storage.failures import Interrupted
-from wdspipe.storage.http.file import HttpFile
+from wdspipe.storage.http import HttpFile
 
 _LOCATION = re.compile(
     r"hf://(?:models/|(?P<kind>datasets/|spaces/|buckets/))?(?P<repository>[^/@]+/[^/@]+)"
