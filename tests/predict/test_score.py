@@ -11,8 +11,8 @@ from tests.models.kit import BLUE, NAMED, RED, batch_of, conversation, grounded,
 from tests.models.test_commands import run
 from wdspipe.curate.predictions import Reading, read_predictions
 from wdspipe.errors import DataError, UsageError
+from wdspipe.predict.metrics import anls, exact_match, vqa_accuracy
 from wdspipe.predict.scoring import Scorer
-from wdspipe.predict.text_metrics import anls, exact_match, vqa_accuracy
 from wdspipe.samples.box_styles import STYLES, box_style
 from wdspipe.shards.finding.locate import locate
 

@@ -1,4 +1,4 @@
-"""A user's function, called on the batches of one visit. Each sample becomes a line, and so does its failure."""
+"""A user's function, called on the batches of one visit. Each sample becomes a line of JSON, or a failure."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -6,22 +6,29 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from operator import is_
-from typing import Any
+from typing import Any, TypeAlias
 
 from wdspipe.errors import DataError, Skip, StorageError, UsageError, import_named, name_of_function, users_fault
-from wdspipe.predict.files import line_of, lines_of
+from wdspipe.predict.files import lines_of
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.content import CONTENT_ID
 from wdspipe.shards.shard import RawSample
 from wdspipe.shards.visits import Visit
 
-FAILED = b"!"
-"""Opens the line of a sample for which the function failed."""
+Failure: TypeAlias = dict[str, Any]
+"""A sample's `position` in its shard, its `row` for the list of failures, and its `place` among a visit's outcomes."""
+Outcome: TypeAlias = bytes | Failure
 
 _ADDRESS = frozenset({"key", "shard"})
-
 _MOST_FAILURES = 100
 """A function that has raised this often, and has never given a row, is broken."""
+
+
+def parted(outcomes: Sequence[Outcome]) -> tuple[bytes, list[Failure]]:
+    """The lines as one text, and the failures."""
+    lines = [one for one in outcomes if type(one) is bytes]
+    failures = [one | {"place": place} for place, one in enumerate(outcomes) if type(one) is dict]
+    return b"".join(lines), failures
 
 
 @dataclass
@@ -42,65 +49,55 @@ class Caller:
             raise UsageError(f"a {name_of_function(function)} cannot be called: give it a __call__(self, samples)")
         return function
 
-    def __call__(self, visit: Visit) -> list[int]:
-        """Gives the positions that failed."""
-        positions, lines = self._lines(visit)
-        visit.data = b"".join(lines)
-        if FAILED not in visit.data:
-            return []
-        return [position for position, line in zip(positions, lines, strict=True) if line.startswith(FAILED)]
+    def __call__(self, visit: Visit) -> list[Failure]:
+        visit.data, failures = parted(self._outcomes(visit)[1])
+        return failures
 
-    def again(self, visit: Visit) -> dict[int, bytes]:
-        """For samples that have failed before, whose failing again says nothing of the function."""
+    def again(self, visit: Visit) -> dict[int, Outcome]:
+        """By position, for samples that have failed before, whose failing again says nothing of the function."""
         self._has_worked = True
-        return dict(zip(*self._lines(visit), strict=True))
+        return dict(zip(*self._outcomes(visit), strict=True))
 
-    def _lines(self, visit: Visit) -> tuple[list[int], list[bytes]]:
-        """The samples' positions, and their lines."""
+    def _outcomes(self, visit: Visit) -> tuple[list[int], list[Outcome]]:
+        """The samples' positions, and their outcomes."""
         positions: list[int] = []
-        lines: list[bytes] = []
+        outcomes: list[Outcome] = []
         entries = visit.identified()
         while batch := list(zip(*islice(entries, self.batch_size), strict=True)):
             positions += batch[0]
-            lines += self._attempt(*batch[1:])
+            outcomes += self._attempt(*batch)
             batch.clear()  # The next one is read into its memory, which is still in the processor's cache.
-        return positions, lines
+        return positions, outcomes
 
-    def _attempt(self, samples: Sequence[RawSample], ids: Sequence[str]) -> list[bytes]:
+    def _attempt(self, positions: Sequence[int], stored: Sequence[RawSample], ids: Sequence[str]) -> list[Outcome]:
         """After a failure, each sample is tried alone, so that only the guilty one is lost."""
-        function, keys = self.function, [sample["__key__"] for sample in samples]
-        given = list(map(Sample, samples))
+        function, keys, given = self.function, [sample["__key__"] for sample in stored], list(map(Sample, stored))
         try:
             rows = function(lent := given.copy())
             rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else rows
         except (UsageError, StorageError):
             raise
         except Exception as error:
-            if len(samples) == 1:
-                return [self._failure(keys[0], ids[0], error)]
+            if len(given) == 1:
+                return [self._failure(positions[0], keys[0], ids[0], error)]
         else:
-            if not isinstance(rows, list) or len(rows) != len(samples):
-                raise self._misfit(f"{rows!r:.80} for {len(samples)} samples")
+            if not isinstance(rows, list) or len(rows) != len(given):
+                raise self._misfit(f"{rows!r:.80} for {len(given)} samples")
             if not all(map(is_, lent, given)) and set(map(id, lent)) == set(map(id, given)):
                 raise UsageError(
                     f"{name_of_function(function)} changed the order of its list, so its rows may be of other samples: "
                     "work on a copy, and give the rows in the order in which the samples came"
                 )
-            return self._written(keys, rows, ids)
-        return [line for at in range(len(samples)) for line in self._attempt([samples[at]], [ids[at]])]
+            with suppress(TypeError):  # Ordinary rows are written together. Any other needs a look of its own.
+                if _ADDRESS.isdisjoint(chain.from_iterable(rows)):
+                    lines, self._has_worked = lines_of(keys, rows, ids), True
+                    return list(lines)
+            return list(map(self._outcome, positions, keys, ids, rows))
+        return [self._attempt([positions[at]], [stored[at]], [ids[at]])[0] for at in range(len(given))]
 
-    def _written(self, keys: Sequence[str], rows: Sequence[Any], ids: Sequence[str]) -> list[bytes]:
-        """Ordinary rows are written together. Any other needs a look of its own."""
-        with suppress(TypeError):
-            if _ADDRESS.isdisjoint(chain.from_iterable(rows)):
-                lines = lines_of(keys, rows, ids)
-                self._has_worked = True
-                return lines
-        return list(map(self._line, keys, rows, ids))
-
-    def _line(self, key: str, columns: Any, content: str) -> bytes:
+    def _outcome(self, position: int, key: str, content: str, columns: Any) -> Outcome:
         if isinstance(columns, Skip):
-            return self._failure(key, content, columns)
+            return self._failure(position, key, content, columns)
         if not isinstance(columns, Mapping | None):
             raise self._misfit(f"{columns!r:.80} for {key!r}")
         if columns and (columns.get("key", key) != key or "shard" in columns):
@@ -108,11 +105,11 @@ class Caller:
         try:
             (line,) = lines_of([key], [columns or {}], [content])
         except TypeError as error:
-            return self._failure(key, content, TypeError(f"its row cannot be written as JSON ({error})"))
+            return self._failure(position, key, content, TypeError(f"its row cannot be written as JSON ({error})"))
         self._has_worked = True
         return line
 
-    def _failure(self, key: str, content: str, error: Exception) -> bytes:
+    def _failure(self, position: int, key: str, content: str, error: Exception) -> Failure:
         if isinstance(error, Skip):
             reason, detail = error.reason, f"sample {key!r}: {error}"
         else:
@@ -123,7 +120,7 @@ class Caller:
         if self._failures >= _MOST_FAILURES and not self._has_worked:
             raise UsageError(f"the first {_MOST_FAILURES} samples all failed: {detail}")
         detail = detail.encode(errors="replace").decode()
-        return FAILED + line_of({"key": key, "reason": reason, "detail": detail, CONTENT_ID: content})
+        return {"position": position, "row": {"key": key, "reason": reason, "detail": detail, CONTENT_ID: content}}
 
     def _misfit(self, what: str) -> UsageError:
         name = name_of_function(self.function)

@@ -18,7 +18,7 @@ from typing import Any
 from wdspipe.curate.results import OutputFile
 from wdspipe.errors import DataError, UsageError, check_count, import_named, name_of_function
 from wdspipe.fingerprint import fingerprint_of
-from wdspipe.predict.calling import FAILED, Caller
+from wdspipe.predict.calling import Caller, Failure, Outcome, parted
 from wdspipe.predict.files import line_of, rows_file, write_rows
 from wdspipe.predict.ranks import launched_ranks
 from wdspipe.processes import HERE, ShowProgress, Work
@@ -33,7 +33,7 @@ from wdspipe.storage.atomic import write_atomically
 from wdspipe.storage.patterns import Locations
 from wdspipe.storage.user_cache import digest, user_cache_folder
 
-_VERSION = 1
+_VERSION = 2
 _JOB, _FINISHED = "job.json", "finished"
 _STRETCHES, _LEAST_SAMPLES, MOST_SAMPLES = 16, 64, 4096
 """Even a small set is cut into about so many stretches, to be shared out."""
@@ -130,7 +130,8 @@ class MapJob:
             raise UsageError(f"another job is writing {self.out}: wait for it, or choose another file") from None
         exists = self.out.exists()
         is_discarded = folder.size(_FINISHED) is not None and not exists
-        has_rows = any(map(_has_a_row, folder.path.glob("*.rows")))
+        # A job that has made no row binds its output to nothing, so that a mended function can take its place.
+        has_rows = any(path.stat().st_size for path in folder.path.glob("*.rows"))
         if exists and not (has_rows or overwrite):
             raise UsageError(f"{self.out} exists: choose another file, or pass --overwrite")
         source = digest_of([(shard.name, choice_digest(shard)) for shard in self.shards])
@@ -147,33 +148,28 @@ class MapJob:
         write_atomically(folder.path / _JOB, json.dumps(job).encode())
         return int(job["samples"])
 
-    def _retry(self, cut: list[Stretch], receipts: list[Receipt[list[int]]], work: Work) -> None:
+    def _retry(self, cut: list[Stretch], receipts: list[Receipt[list[Failure]]], work: Work) -> None:
         """Do the samples that failed in earlier tries, and mend their receipts."""
         failed = [(stretch, one) for stretch, one in zip(cut, receipts, strict=True) if one.is_reused and one.result]
-        again = [stretch._replace(positions=receipt.result) for stretch, receipt in failed]
+        again = [stretch._replace(positions=[failure["position"] for failure in one.result]) for stretch, one in failed]
         retried = mapping.map_shards(again, self.caller.again, work, title="failures", unit="samples")
         for new, (stretch, receipt) in zip(retried, failed, strict=True):
-            positions = iter(receipt.result)
-            lines = [
-                new.result.get(next(positions), line) if line.startswith(FAILED) else line
-                for line in self._lines(stretch)
-            ]
-            receipt.result = [at for at in receipt.result if new.result.get(at, FAILED).startswith(FAILED)]
-            self._receipts.keep(stretch, receipt, b"".join(lines), True)
+            outcomes: list[Outcome] = [*self._rows(stretch).splitlines(keepends=True)]
+            for failure in receipt.result:
+                outcomes.insert(failure["place"], new.result.get(failure["position"], failure))
+            rows, receipt.result = parted(outcomes)
+            self._receipts.keep(stretch, receipt, rows, True)
 
-    def _visit(self, cut: list[Stretch], work: Work) -> Iterator[Receipt[list[int]]]:
+    def _visit(self, cut: list[Stretch], work: Work) -> Iterator[Receipt[list[Failure]]]:
         caller = self.caller
         return mapping.map_shards(cut, caller, work, receipts=self._receipts, strict=caller.strict, unit="samples")
 
-    def _finish(self, cut: list[Stretch], receipts: Iterable[Receipt[list[int]]]) -> MapReport:
-        report, failures, failing = MapReport(), [], set()
-        for receipt, stretch in zip(receipts, cut, strict=True):
+    def _finish(self, cut: list[Stretch], receipts: Iterable[Receipt[list[Failure]]]) -> MapReport:
+        report, failures = MapReport(), []
+        for receipt in receipts:
             report.rows += receipt.readable - len(receipt.result)
-            if receipt.result:
-                failing.add(stretch.number)
-                own = [json.loads(line[1:]) for line in self._lines(stretch) if line.startswith(FAILED)]
-                report.failed.update(failure["reason"] for failure in own)
-                failures += own
+            failures += [failure["row"] for failure in receipt.result]
+            report.failed.update(failure["row"]["reason"] for failure in receipt.result)
             for damage in receipt.damage:
                 failures.append({"key": damage.key, "reason": damage.reason, "detail": str(damage)})
                 report.failed[damage.reason] += damage.samples
@@ -184,16 +180,11 @@ class MapJob:
             self._failed_file.remove()
         if not report.rows:
             raise DataError(f"no sample gave a row: {failures[0]['detail']}" if failures else "the shards are empty")
-        write_rows(self.out, lambda: (self._rows(stretch, stretch.number in failing) for stretch in cut))
+        write_rows(self.out, lambda: map(self._rows, cut))
         self._folder.write(_FINISHED, b"")
         return report
 
-    def _lines(self, stretch: Stretch) -> list[bytes]:
-        return (self._folder.read(_name_of(stretch)) or b"").splitlines(keepends=True)
-
-    def _rows(self, stretch: Stretch, has_failures: bool) -> bytes:
-        if has_failures:
-            return b"".join(line for line in self._lines(stretch) if not line.startswith(FAILED))
+    def _rows(self, stretch: Stretch) -> bytes:
         return self._folder.read(_name_of(stretch)) or b""
 
     def _refusal(self, why: str) -> Exception:
@@ -202,12 +193,6 @@ class MapJob:
 
 def _name_of(stretch: Stretch) -> str:
     return f"{stretch.number:06d}.rows"
-
-
-def _has_a_row(path: Path) -> bool:
-    """A job that has made none binds its output to nothing, so that a mended function can take its place."""
-    with path.open("rb") as lines:
-        return any(not line.startswith(FAILED) for line in lines)
 
 
 def _reuse_freed_memory() -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,8 +13,7 @@ from wdspipe.curate.sql import checked_condition, columns_of, explained, quoted
 from wdspipe.curate.table import build_table
 from wdspipe.errors import BadSample, DataError, UsageError, check_choice
 from wdspipe.predict.files import line_of, write_rows
-from wdspipe.predict.mark_metrics import Sums, box_sums, paired, point_sums
-from wdspipe.predict.text_metrics import TEXT_METRICS
+from wdspipe.predict.metrics import TEXT_METRICS, Sums, box_sums, paired, point_sums
 from wdspipe.processes import HERE, Work
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.content import CONTENT_ID
@@ -30,7 +29,6 @@ _COUNTS = {
     "points": ("phrases", "true_points", "written_points"),
 }
 _FEWEST_VQA_ANSWERS = 4
-_ROWS_TOGETHER = 4096
 
 
 class Scored(NamedTuple):
@@ -118,12 +116,7 @@ class Scorer:
 
     def write(self, path: OutputFile) -> None:
         """Each sample's score, with its answers."""
-
-        def chunks() -> Iterator[bytes]:
-            for first in range(0, len(self.scored), _ROWS_TOGETHER):
-                yield b"".join(line_of(self._row(one)) for one in self.scored[first : first + _ROWS_TOGETHER])
-
-        write_rows(path, chunks)
+        write_rows(path, lambda: (line_of(self._row(one)) for one in self.scored))
 
     def _row(self, one: Scored) -> dict[str, Any]:
         shares = {name: share for name, share in self._shares(one.sums).items() if name != "accuracy"}
