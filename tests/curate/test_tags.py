@@ -48,7 +48,7 @@ def test_stored_tags_of_version_2_open_and_others_are_refused():
     tags_file().parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(FIXTURES / "tags2" / "tags.sqlite", tags_file())
     assert tagged(FIXTURES / "selection1" / "shards") == ["b"]
-    for version, message in (3, "a later wdspipe"), (1, "move the file away"):
+    for version, message in (3, "upgrade this one"), (1, "move the file away"):
         with closing(sqlite3.connect(tags_file())) as store:
             store.execute(f"PRAGMA user_version = {version}")
         with pytest.raises(UsageError, match=message):

@@ -12,10 +12,12 @@ from typing import Any
 from wdspipe.curate.fields import column_names
 from wdspipe.curate.keyed_files import load_keyed
 from wdspipe.curate.sql import INTEGERS, NUMBERS, Database, columns_of, literal, quoted
-from wdspipe.curate.table import COLUMNS, SampleTable, open_table, shard_folder
+from wdspipe.curate.table import COLUMNS, SampleTable, build_table, open_table
 from wdspipe.curate.tags import TagColumns
 from wdspipe.errors import DataError
+from wdspipe.processes import Work
 from wdspipe.samples.members import KIND
+from wdspipe.shards.shard import Shard
 
 logger = logging.getLogger("wdspipe")
 
@@ -98,8 +100,11 @@ class JoinedFiles:
 
 
 @contextmanager
-def joined_table(table: SampleTable, files: JoinedFiles, *, with_tags: bool = True) -> Iterator["Joiner"]:
-    """The table as users' SQL sees it, in the joiner's `database`."""
+def joined_table(
+    shards: Sequence[Shard], work: Work, files: JoinedFiles, *, with_tags: bool = True
+) -> Iterator["Joiner"]:
+    """The set's table as users' SQL sees it, in the joiner's `database`."""
+    table = build_table(shards, work)
     with open_table(table.path) as database:
         joiner = Joiner(database, table, files)
         if with_tags:
@@ -112,8 +117,7 @@ class Joiner:
 
     def __init__(self, database: Database, table: SampleTable, files: JoinedFiles) -> None:
         self.database, self.table, self.files = database, table, files
-        self._fields, self._folder = list(table.fields), shard_folder(table.shards)
-        self._view, self._matched = "stored", 0
+        self._fields, self._view, self._matched = list(table.fields), "stored", 0
         self.predicted = [self._join_predictions(files.predictions)] if files.predictions else []
         self.joined = list(map(self._join, files.joins))
         self.matches = self.predicted + self.joined
@@ -205,7 +209,7 @@ class Joiner:
         execute(
             f"""CREATE TABLE {found} AS SELECT s.position, f.rowid AS line, f.* REPLACE (s.shard AS shard)
             FROM stored s JOIN {given} f ON s.key = f.key AND s.content_id = coalesce(f.content_id, s.content_id)
-            AND ends_with('/' || {literal(self._folder)} || s.shard, '/' || coalesce(f.shard, s.shard))"""
+            AND ends_with('/' || {literal(self.table.folder)} || s.shard, '/' || coalesce(f.shard, s.shard))"""
         )
         refuse(_AMBIGUOUS)
         rows, missed, example = execute(

@@ -12,7 +12,7 @@ import numpy as np
 from wdspipe.curate.joining import JoinedFiles, Joiner, Match, joined_table
 from wdspipe.curate.results import OutputFile
 from wdspipe.curate.sql import checked_condition, explained
-from wdspipe.curate.table import BEST_FIRST, SampleTable, build_table
+from wdspipe.curate.table import BEST_FIRST, SampleTable
 from wdspipe.errors import DataError, UsageError
 from wdspipe.inspect.near import Positions, hashes_of
 from wdspipe.processes import Work
@@ -58,9 +58,9 @@ def select_samples(shards: Sequence[str], out: str, criteria: Criteria, work: Wo
     storage, url = Storage(), urls.normalize(out)
     _check_target(url, storage, overwrite)
     sources = sources_of(shards, url, storage)
-    table = build_table(locate(shards, storage), work)
-    with joined_table(table, criteria) as joiner:
-        database, selected = joiner.database, Selected(table.starts[-1], np.arange(table.starts[-1]), [*joiner.matches])
+    with joined_table(locate(shards, storage), work, criteria) as joiner:
+        database, table = joiner.database, joiner.table
+        selected = Selected(table.starts[-1], np.arange(table.starts[-1]), [*joiner.matches])
         _filter(joiner, criteria, selected)
         if len(selected.chosen) and (criteria.against or criteria.drop_near_duplicates):
             _drop_near_copies(joiner, criteria, work, selected)

@@ -46,13 +46,18 @@ _GROUP_BYTES = 16 * 10**6
 
 @dataclass(frozen=True)
 class SampleTable:
-    """The built table. `starts` has each shard's first position, and then the set's end. `fields` has SQL types."""
+    """The built table. `starts` has each shard's first position, and then the set's end. `fields` has SQL types.
+
+    All shards lie under `folder`. The column `shard` holds their `names`, which are the rest of their locations.
+    """
 
     path: Path
     shards: Sequence[Shard]
     files: Sequence[CachedFile]
     starts: Sequence[int]
     fields: dict[str, str]
+    folder: str
+    names: Sequence[str]
 
 
 def build_table(shards: Sequence[Shard], work: Work) -> SampleTable:
@@ -63,7 +68,9 @@ def build_table(shards: Sequence[Shard], work: Work) -> SampleTable:
     of_set, content = digest_of([file.path.name for file in files]), digest_of([file.source for file in files])
     fields = Fields.merged(file.notes for file in files)
     path = tables_folder() / f"{of_set}-{content}.parquet"
-    table = SampleTable(path, shards, files, starts, fields.types("the samples", numerals=True))
+    folder = "".join(os.path.commonprefix([shard.label for shard in shards]).rpartition("/")[:2])  # noqa: RUF071
+    names = [shard.label.removeprefix(folder) for shard in shards]
+    table = SampleTable(path, shards, files, starts, fields.types("the samples", numerals=True), folder, names)
     if not table.path.exists():
         for older in table.path.parent.glob(f"{of_set}-*.parquet"):
             if older != table.path:
@@ -79,18 +86,6 @@ def open_table(path: Path, **settings: Any) -> Iterator[Database]:
         database.execute(f"CREATE VIEW stored AS FROM read_parquet({file_literal(path)}, hive_partitioning = false)")
         database.execute("CREATE VIEW samples AS FROM stored")
         yield database
-
-
-def shard_folder(shards: Sequence[Shard]) -> str:
-    """The folder that all shards lie under."""
-    folders = os.path.commonprefix([shard.label.split("/")[:-1] for shard in shards])  # noqa: RUF071 (of lists)
-    return "".join(f"{folder}/" for folder in folders)
-
-
-def shard_names(shards: Sequence[Shard]) -> list[str]:
-    """What the column `shard` holds: the file's name, after the folders that tell it from the others."""
-    folder = shard_folder(shards)
-    return [shard.label.removeprefix(folder) for shard in shards]
 
 
 def read_lines(paths: Sequence[Path], types: dict[str, str], longest_line: int) -> str:
@@ -148,6 +143,6 @@ def _assemble(table: SampleTable, fields: Fields) -> None:
     lines = read_lines([file.path for file in table.files], stored, fields.longest_line)
     group = min(max(_GROUP_BYTES * table.starts[-1] // max(fields.bytes, 1), 2048), sql.GROUP_ROWS)
     with sql.connect(threads=4, memory_limit=f"{500 * 10**6 + 64 * fields.longest_line + 10**6 * len(types)}B") as db:
-        names = ", ".join(map(literal, shard_names(table.shards)))
+        names = ", ".join(map(literal, table.names))
         db.execute(f"SET VARIABLE names = [{names}]; SET VARIABLE starts = {list(table.starts)}::BIGINT[]")
         sql.write_parquet(db, f"SELECT {columns} FROM {lines}", table.path, group)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from platformdirs.unix import Unix
 
-from wdspipe.curate.fields import column_names
+from wdspipe.curate.fields import column_names, stored_name
 from wdspipe.curate.sql import Database, columns_of, quoted
 from wdspipe.errors import StorageError, UsageError
 
@@ -54,10 +54,8 @@ def _transaction(kind: str = "") -> Iterator[sqlite3.Connection]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as store, store:
             (version,) = store.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise UsageError(f"the tags in {path} were written by a later wdspipe: upgrade this one")
-            if 0 < version < VERSION:
-                raise UsageError(f"the tags in {path} name their samples as no release does: move the file away")
+            if version not in (0, VERSION):
+                raise UsageError(f"the tags in {path} are another wdspipe's: upgrade this one, or move the file away")
             if not version:  # Names ignore case, as those of columns do.
                 store.execute("CREATE TABLE IF NOT EXISTS tags (name TEXT PRIMARY KEY COLLATE NOCASE, contents BLOB)")
                 store.execute(f"PRAGMA user_version = {VERSION}")
@@ -78,7 +76,6 @@ class TagColumns:
     def __init__(self, database: Database, *, in_order: bool = True) -> None:
         self._database, self._order = database, "ORDER BY position" if in_order else ""
         self._read: dict[str, bytes] = {}
-        self._numbers: dict[str, int] = {}
         self.columns: dict[str, str] = {}
         self.tables: dict[str, str] = {}
         database.execute("ALTER VIEW samples RENAME TO untagged; CREATE VIEW samples AS FROM untagged")
@@ -104,7 +101,7 @@ class TagColumns:
 
     def _find(self, name: str, held: bytes) -> str | None:
         """The table of a tag's positions, or None if it has none in this set."""
-        table = f"tagged_{self._numbers.setdefault(name, len(self._numbers))}"
+        table = f"tagged_{stored_name(name)}"
         self._database.register("held", {"content": np.frombuffer(held, _STORED)})
         (count,) = self._database.execute(
             f"CREATE OR REPLACE TABLE {table} AS SELECT position FROM stored WHERE {CONTENT_NUMBER} IN (FROM held)"

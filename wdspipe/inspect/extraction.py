@@ -24,6 +24,12 @@ _MOST_NAME_BYTES = 255
 _MOST_SUFFIX_BYTES = 100
 _UNSAFE = re.compile("[/\\\\\x00-\x1f\x7f\ud800-\udfff]")
 _REFUSALS_KEPT = 20
+_IN_THE_WAY = {
+    errno.EEXIST: "exists; --overwrite replaces it",
+    errno.EISDIR: "is a folder",
+    **dict.fromkeys((errno.ELOOP, errno.ENOTDIR), "is a link or a file, where a folder is needed"),
+}
+"""What may be in the folder already, and costs one sample."""
 
 
 @dataclass
@@ -36,10 +42,6 @@ class Extraction:
     renamed: int = 0
     refused: int = 0
     refusals: list[str] = field(default_factory=list)
-
-
-class _Refusal(Exception):
-    """Something that is already in the folder stands in a sample's way."""
 
 
 def member_bytes(value: Any) -> bytes:
@@ -58,7 +60,7 @@ def extract_samples(samples: Iterable[RawSample], folder: Path, *, overwrite: bo
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with suppress(_Refusal), _entered(folder, [HIDDEN]) as place:  # So that `convert` takes the files as members.
+    with suppress(OSError), _entered(folder, [HIDDEN]) as place:  # So that `convert` takes the files as members.
         _write(place, {"extracted": b""}, overwrite=True)
     done = Extraction()
     uses: dict[int, int] = {}
@@ -73,10 +75,12 @@ def extract_samples(samples: Iterable[RawSample], folder: Path, *, overwrite: bo
         try:
             with _entered(folder, folders) as place:
                 _write(place, {f"{stem}.{suffix}": data for suffix, data in files.items()}, overwrite)
-        except _Refusal as why:
+        except OSError as error:
+            if not (why := _IN_THE_WAY.get(error.errno or 0)):
+                raise
             done.refused += 1
             if len(done.refusals) < _REFUSALS_KEPT:
-                done.refusals.append(f"sample {sample['__key__']!r} was not written: {why}")
+                done.refusals.append(f"sample {sample['__key__']!r} was not written: {error.filename} {why}")
             continue
         done.samples += 1
         done.files += len(files)
@@ -109,12 +113,7 @@ def _entered(root: Path, folders: list[str]) -> Iterator[int]:
         for name in folders:
             with suppress(FileExistsError):
                 os.mkdir(name, dir_fd=place)
-            try:
-                inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=place)
-            except OSError as error:
-                if error.errno in (errno.ELOOP, errno.ENOTDIR):
-                    raise _Refusal(f"{name} is a link or a file, where a folder is needed") from None
-                raise
+            inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=place)
             os.close(place)
             place = inner
         yield place
@@ -134,11 +133,7 @@ def _write(place: int, files: dict[str, bytes], overwrite: bool) -> None:
             written.append(name)
             with open(descriptor, "wb") as file:
                 file.write(data)
-    except BaseException as error:
+    except BaseException:
         for begun in written:
             os.unlink(begun, dir_fd=place)
-        if isinstance(error, FileExistsError):
-            raise _Refusal(f"{name} exists; --overwrite replaces it") from None
-        if isinstance(error, IsADirectoryError):
-            raise _Refusal(f"{name} is a folder") from None
         raise

@@ -13,7 +13,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from wdspipe.errors import BadSample, UsageError
+from wdspipe.errors import BadSample
 from wdspipe.media.decoding import Header, read_header
 from wdspipe.media.timeline import Timeline
 from wdspipe.media.video_reading import probe
@@ -23,8 +23,8 @@ from wdspipe.shards.pickles.load import load_pickle, zipped_files
 from wdspipe.shards.pickles.objects import Refused
 
 _TENBIN_MAGIC, _TENBIN_ALIGNMENT = b"~TenBin~", 64
-_ALSO_WORDS = ("id", "index", "msg", "tb")
-"""Suffixes that may well mean something else, as a table's column for one."""
+_OR_GUESSED = ("id", "index", "msg", "tb", *VIDEO_SUFFIXES)
+"""What is not of its kind is shown as what it is. These words may well name a column, and videos are checked apart."""
 _LISTED_ELEMENTS = 64
 _MOST_NODES = 10_000  # Shared references let a small pickle stand for a vast tree.
 _MOST_LEVELS = 20
@@ -68,17 +68,9 @@ def _torch_or_words(data: bytes) -> Any:
     return load_pickle(data) if data.startswith((b"PK\x03\x04", b"\x80")) else _guess(data)
 
 
-def _timeline_or_guess(data: bytes) -> Any:
-    """What is no video, or cannot be read as one, is shown as what it is. `verify` says why."""
-    try:
-        return probe(data)
-    except (BadSample, UsageError):
-        return _guess(data)
-
-
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(IMAGE_SUFFIXES, read_header),
-    **dict.fromkeys(VIDEO_SUFFIXES, _timeline_or_guess),
+    **dict.fromkeys(VIDEO_SUFFIXES, probe),
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _label),
     **dict.fromkeys(("json", "jsn"), json.loads),
@@ -104,13 +96,13 @@ def decode_member(suffix: str, value: Any) -> Any:
     kind, data = kind_of(suffix), content_of(suffix, value)
     try:
         return _DECODERS.get(kind, _guess)(data)
-    except BadSample:
-        raise
     except Refused as error:
         raise BadSample("unsafe pickle", str(error)) from None
     except Exception as error:  # Each of these parsers fails with types of its own.
-        if kind in _ALSO_WORDS:
+        if kind in _OR_GUESSED:
             return _guess(data)
+        if isinstance(error, BadSample):
+            raise
         raise BadSample("unreadable member", f"it is not valid {kind}: {error or type(error).__name__}"[:200]) from None
 
 

@@ -10,7 +10,6 @@ from wdspipe.curate.joining import JoinedFiles, joined_table
 from wdspipe.curate.predictions import Predictions, Reading, Reply, marked_image, true_regions
 from wdspipe.curate.results import OutputFile, rows_of
 from wdspipe.curate.sql import checked_condition, columns_of, explained, quoted
-from wdspipe.curate.table import build_table
 from wdspipe.errors import BadSample, DataError, UsageError, check_choice
 from wdspipe.predict.files import line_of, write_rows
 from wdspipe.predict.metrics import TEXT_METRICS, Sums, box_sums, paired, point_sums
@@ -98,10 +97,9 @@ class Scorer:
 
     def by(self, column: str, shards: Sequence[Shard], files: JoinedFiles, work: Work) -> list[dict[str, Any]]:
         """The figures for each value of a column or an expression. A list counts for each of its items."""
-        table = build_table(shards, work)
         at = {one.position: one for one in self.scored}
         groups: dict[str, list[Scored]] = defaultdict(list)
-        with joined_table(table, files) as joiner:
+        with joined_table(shards, work, files) as joiner:
             database = joiner.database
             if column in columns_of(database):
                 column = quoted(column)

@@ -9,8 +9,6 @@ from wdspipe.cli.printing import counted, format_share, plain, print_json, print
 if TYPE_CHECKING:
     from wdspipe.inspect.training import Reader
 
-_HEADING = ["source", "samples", "share", "tokens", "learned", "passes", "skipped", "cut"]
-
 
 @options.with_options(reader=options.rows)
 def plan(
@@ -53,11 +51,10 @@ def _print_plan(found: dict[str, Any], batch_size: int, *, has_tokens: bool) -> 
     print_table(figures, "<<")
 
     samples = sum(source["samples"] for source in sources.values())
-    lines = [_HEADING, *(_line(name, source, samples) for name, source in sources.items())]
-    if not has_tokens:
-        lines = [[*line[:3], *line[5:7]] for line in lines]
+    lines = [_cells(name, source, samples) for name, source in sources.items()]
+    heading = [column for column in lines[0] if has_tokens or column not in ("tokens", "learned", "cut")]
     print()
-    print_table(lines[1:], "<" + ">" * (len(lines[0]) - 1), lines[0])
+    print_table([[line[column] for column in heading] for line in lines], "<" + ">" * len(heading), heading)
     for name, source in sources.items():
         if skipped := ", ".join(f"{count:,} {reason}" for reason, count in source["skipped"].items()):
             print(f"Skipped in {plain(name)}: {plain(skipped)}")
@@ -65,14 +62,14 @@ def _print_plan(found: dict[str, Any], batch_size: int, *, has_tokens: bool) -> 
         print("These are estimates, from a sample of each source.")
 
 
-def _line(name: str, source: dict[str, Any], all_samples: int) -> list[str]:
-    return [
-        plain(name),
-        f"{source['samples']:,}",
-        format_share(source["samples"] / (all_samples or 1)),
-        f"{source['tokens']:,}",
-        f"{source['learned_tokens']:,}",
-        f"{source['passes']:,.2f}",
-        f"{sum(source['skipped'].values()):,}",
-        f"{source['cuts']:,}",
-    ]
+def _cells(name: str, source: dict[str, Any], all_samples: int) -> dict[str, str]:
+    return {
+        "source": plain(name),
+        "samples": f"{source['samples']:,}",
+        "share": format_share(source["samples"] / (all_samples or 1)),
+        "tokens": f"{source['tokens']:,}",
+        "learned": f"{source['learned_tokens']:,}",
+        "passes": f"{source['passes']:,.2f}",
+        "skipped": f"{sum(source['skipped'].values()):,}",
+        "cut": f"{source['cuts']:,}",
+    }

@@ -13,7 +13,6 @@ from wdspipe.cli.printing import counted, plain, print_table, print_written
 from wdspipe.curate.joining import JoinedFiles, joined_table
 from wdspipe.curate.results import as_text, columns_in, guarded, rows_of, write_csv, write_json
 from wdspipe.curate.sql import Database, explained, literal, write_parquet
-from wdspipe.curate.table import build_table
 from wdspipe.errors import UsageError
 from wdspipe.inspect.text import shortened
 from wdspipe.shards.finding.locate import locate
@@ -44,8 +43,8 @@ def query(
     shards, text = (arguments[:-1], arguments[-1]) if has_sql else (arguments, "FROM samples")
     if out is not None and out.suffix.lower() not in _FORMATS:
         raise UsageError(f"the suffix of {out} must say what to write: {', '.join(_FORMATS)}")
-    table = build_table(locate(shards), jobs.work_of(workers, cluster))
-    with joined_table(table, JoinedFiles(joins=joins or (), encoding=encoding)) as joiner, explained(joiner.database):
+    work, files = jobs.work_of(workers, cluster), JoinedFiles(joins or (), encoding)
+    with joined_table(locate(shards), work, files) as joiner, explained(joiner.database):
         database = joiner.database
         jobs.print_matches(joiner.joined)
         *before, last = database.extract_statements(text) or database.extract_statements("FROM samples")

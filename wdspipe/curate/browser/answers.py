@@ -111,9 +111,8 @@ class Answers:
         return {"command": " ".join(map(_shell_word, words)), "samples": count}
 
     def _groups(self, search: Search) -> "Groups":
-        return self.copy_search.groups(
-            self._sandbox.ask("with_copies", search, self.copy_search.found.positions).tobytes()
-        )
+        best_first = self._sandbox.ask("with_copies", search, self.copy_search.found.positions)
+        return self.copy_search.groups(best_first.tobytes())
 
     def _group(self, positions: list[int], start: int, count: int) -> Json:
         cards = self.views.cards(positions[start : start + count])

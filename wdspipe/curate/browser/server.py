@@ -19,7 +19,6 @@ from wdspipe.curate.browser.views import Views
 from wdspipe.curate.joining import JoinedFiles, joined_table
 from wdspipe.curate.predictions import Reading
 from wdspipe.curate.sql import columns_of, write_parquet
-from wdspipe.curate.table import build_table
 from wdspipe.errors import NotFoundError, UsageError, WdspipeError
 from wdspipe.inspect.preview.page import policy_hash
 from wdspipe.processes import Work
@@ -42,17 +41,15 @@ def browser_for(
     locations: Sequence[str], given: JoinedFiles, reading: Reading, work: Work, port: int | None
 ) -> Iterator["Browser"]:
     """A server that listens. Its searches get the table with the files' columns as one file, and so pay for no join."""
-    table = build_table(locate(locations), work)
-    with joined_table(table, given, with_tags=False) as joiner, TemporaryDirectory(prefix="wdspipe-") as scratch:
-        named, stored = (
-            {name for match in joiner.matches for name in match.columns},
-            columns_of(joiner.database, "stored"),
-        )
+    joining = joined_table(locate(locations), work, given, with_tags=False)
+    with joining as joiner, TemporaryDirectory(prefix="wdspipe-") as scratch:
+        named = {name for match in joiner.matches for name in match.columns}
+        stored = columns_of(joiner.database, "stored")
         joined = [name for name in columns_of(joiner.database) if name in named or name not in stored]
-        path = Path(scratch, "samples.parquet") if joined else table.path
+        path = Path(scratch, "samples.parquet") if joined else joiner.table.path
         if joined:
             write_parquet(joiner.database, "FROM samples", path)
-        sandbox = Sandbox(path, joined, SECONDS + table.starts[-1] / 10**6)
+        sandbox = Sandbox(path, joined, SECONDS + joiner.table.starts[-1] / 10**6)
         answers = Answers(Views(joiner, reading), sandbox, locations, work)
         with closing(sandbox), closing(answers.copy_search), Browser(answers, port) as browser:
             answers.about({})  # What is wrong with the table or the tags shows before the link does.

@@ -14,7 +14,6 @@ from PIL import Image
 from wdspipe.curate.joining import Joiner
 from wdspipe.curate.predictions import Reading, read_predictions
 from wdspipe.curate.results import as_text
-from wdspipe.curate.table import shard_names
 from wdspipe.errors import BadSample, DataError, NotFoundError, UsageError
 from wdspipe.inspect.preview.cards import card_boxes, strip_of
 from wdspipe.inspect.preview.stored_view import WHOLE, Excerpt, Limits, problems_of
@@ -51,8 +50,7 @@ class Views:
     """The page's views of a table. It keeps the last pages' samples, since their images are asked for next."""
 
     def __init__(self, joiner: Joiner, reading: Reading) -> None:
-        self.joiner, self._lock = joiner, threading.Lock()
-        self._table, self._names = joiner.table, shard_names(joiner.table.shards)
+        self.joiner, self._table, self._lock = joiner, joiner.table, threading.Lock()
         self._find, self._kept, self._surveyed = RegionReader(), Recent(_KEPT_BYTES), set[int]()
         self._reading, self._has_warned, self._predictions = reading, False, None
         for match in joiner.predicted:
@@ -99,7 +97,7 @@ class Views:
 
     def _card(self, position: int, sample: Sample | Damage, joined: dict[str, Any], limits: Limits) -> dict[str, Any]:
         number = self._shard_at(position)
-        card: dict[str, Any] = {"position": position, "shard": self._names[number], "images": [], "pieces": []}
+        card: dict[str, Any] = {"position": position, "shard": self._table.names[number], "images": [], "pieces": []}
         if isinstance(sample, Damage):
             return card | {"key": sample.key or "", "problems": [f"{sample.reason}: {sample.detail}"]}
         replies, predicted = self._predicted(sample)
