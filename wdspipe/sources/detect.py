@@ -14,17 +14,11 @@ from wdspipe.errors import DataError, NotFoundError, UsageError, import_named
 from wdspipe.shards.class_folders import is_image_name, is_visible, walk_files
 from wdspipe.shards.members import is_video_name
 from wdspipe.sources.annotated.coco import Coco, Mdetr
-from wdspipe.sources.annotated.createml import CreateMl
-from wdspipe.sources.annotated.cvat import Cvat
+from wdspipe.sources.annotated.exports import CreateMl, Cvat, Via
 from wdspipe.sources.annotated.flickr import FlickrEntities
+from wdspipe.sources.annotated.grounding import Odvg, RefCoco, RefCocos, VisualGenome
 from wdspipe.sources.annotated.label_studio import LabelStudio
-from wdspipe.sources.annotated.labelme import LabelMe
-from wdspipe.sources.annotated.object_lines import Dota, Kitti
-from wdspipe.sources.annotated.odvg import Odvg
-from wdspipe.sources.annotated.refcoco import RefCoco, RefCocos
-from wdspipe.sources.annotated.via import Via
-from wdspipe.sources.annotated.visual_genome import VisualGenome
-from wdspipe.sources.annotated.voc import Voc
+from wdspipe.sources.annotated.shape_files import Dota, Kitti, LabelMe, Voc
 from wdspipe.sources.annotated.yolo import Yolo
 from wdspipe.sources.base import SPLITS, Options, Source
 from wdspipe.sources.layout import TEXT_KINDS, USUAL_STEMS, Layout
@@ -37,7 +31,7 @@ from wdspipe.sources.parsing.text_files import suffix_of
 from wdspipe.sources.splits import SplitsApart, files_meant, splits_in_names, splits_meant
 from wdspipe.sources.tables.archives import Archives
 from wdspipe.sources.tables.columnar import Mds, Parquet, ParquetFolder, are_tables, open_stored
-from wdspipe.sources.tables.grit import Grit
+from wdspipe.sources.tables.grit import Grit, StoredGrit
 from wdspipe.sources.tables.huggingface import PREFIX, HuggingFace
 from wdspipe.sources.tables.labelled import LabelledImages
 from wdspipe.sources.tables.open_images import OpenImages
@@ -106,13 +100,15 @@ def _named(name: str, location: str, path: Path, options: Options) -> Layout:
     if layout is None:
         raise UsageError(f"there is no format {name!r}: choose from {', '.join(sorted(LAYOUTS))}, or give MODULE:CLASS")
     opened = layout(location, options)
+    if layout is Grit and (not os.path.exists(path) or _fitting((Mds, Parquet, Shards), path, options)):
+        return StoredGrit(open_stored(location, options))
     if not os.path.exists(path):
         if not layout.remote:
             raise NotFoundError(f"{urls.redact(location)} does not exist")
     elif layout in (TableFile, ConversationFile) and (stored := _fitting((HuggingFace, Mds, Parquet), path, options)):
         return stored  # These are tables too, and may hold turns.
     elif layout in _ONE_FILE:
-        if path.is_dir() and not (_fitting(_CONTAINERS, path, options) if layout.remote else opened.fits()):
+        if path.is_dir() and not opened.fits():
             if not (found := _annotation_files(path, options, [layout])):
                 raise UsageError(f"{location} holds no {layout.name} file that could be recognised: name the file")
             return _chosen_file(path, found, options)
@@ -195,7 +191,11 @@ def _looked_into(source: Layout) -> Layout:
         return source
     if isinstance(source, Shards) and are_tables(source.shards):  # As a list or a selection may prove to be.
         return open_stored(source.location, source.options)
-    return Archives.over(source) or Grit.over(source) or source
+    if archives := Archives.over(source):
+        return archives
+    if isinstance(source, Shards | Parquet) and (grit := StoredGrit(source)).fits():
+        return grit
+    return source
 
 
 def _annotation_files(folder: Path, options: Options, layouts: _Layouts) -> dict[Path, type[Layout]]:

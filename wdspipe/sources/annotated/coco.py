@@ -11,7 +11,7 @@ from typing import Any
 
 from wdspipe.errors import BadSample, DataError
 from wdspipe.shards.tables.roles import match
-from wdspipe.sources.annotated.objects import CROWDS, NO_BOX
+from wdspipe.sources.annotated.objects import CROWDS, NO_BOX, NO_WORDS
 from wdspipe.sources.base import Record, Rejected, folders_named
 from wdspipe.sources.box_fields import check_box, may_be_refused
 from wdspipe.sources.layout import TEXT_KINDS, Layout, id_of, parsed, required_caption, stated_size, text_of, without
@@ -29,16 +29,14 @@ class CocoFile:
     """Images and categories by id, and annotations by image id, with their numbers in the file. Ids are text.
 
     An id that names two things names neither: such images are rejected with their annotations, and such a
-    category has no name. `others` counts the items of further lists that are about images. `field_names` are
-    those of the file itself, and the categories' other fields.
+    category is empty. `others` counts the items of further lists that are about images. `field_names` are
+    those of the file itself.
     """
 
     images: dict[str, tuple[int, TableRow]] = field(default_factory=dict)
     annotations: dict[str, list[tuple[int, TableRow]]] = field(default_factory=dict)
-    categories: dict[str, Any] = field(default_factory=dict)
+    categories: dict[str, TableRow] = field(default_factory=dict)
     rejected: list[Rejected] = field(default_factory=list)
-    stuff: set[str] = field(default_factory=set)
-    keypoints: dict[str, list[str]] = field(default_factory=dict)
     field_names: list[str] = field(default_factory=list)
     masks: int = 0
     others: Counter[str] = field(default_factory=Counter)
@@ -57,7 +55,8 @@ class CocoFile:
             elif section == "annotations":
                 coco._add_annotation(number, row)
             elif section == "categories":
-                coco._add_category(row)
+                if coco.categories.setdefault(id_of(row[link]), row).get("name") != row.get("name"):
+                    coco.categories[id_of(row[link])] = {}
             elif coco.images.setdefault(id_of(row[link]), (number, row))[1] != row:
                 coco.rejected.append(Rejected(place(path, section, number), "repeated image id", id_of(row[link])))
                 repeated.add(id_of(row[link]))
@@ -83,15 +82,8 @@ class CocoFile:
             self.masks += bool(row.pop("segmentation", None))
             rows.append((number, row))
 
-    def _add_category(self, row: TableRow) -> None:
-        category = id_of(row["id"])
-        self.field_names += [f"categories.{name}" for name in without(row, "id", "name", "keypoints", "isthing")]
-        if self.categories.setdefault(category, row.get("name")) != row.get("name"):
-            self.categories[category] = None
-        if row.get("isthing") == 0:
-            self.stuff.add(category)
-        if isinstance(row.get("keypoints"), list) and row["keypoints"]:
-            self.keypoints[category] = [str(name).replace("_", " ") for name in row["keypoints"]]
+    def category_of(self, annotation: TableRow) -> TableRow:
+        return self.categories.get(id_of(annotation.get("category_id")), {})
 
 
 def place(path: Path, section: str, number: int) -> str:
@@ -143,6 +135,8 @@ class Coco(Layout):
             self.account.left_out[f"items of the list {section}"] = count
         has_captions = self.has_captions()
         self.account.see(self.coco.field_names)
+        for category in self.coco.categories.values():
+            self.account.see(f"categories.{name}" for name in without(category, "id", "name", "keypoints", "isthing"))
         for image_id, (number, image) in self.coco.images.items():
             rows = self.coco.annotations.get(image_id, [])
             where = place(self.path, "images", number)
@@ -163,11 +157,14 @@ class Coco(Layout):
         kept = self.without_crowds(annotations)
         if annotations and not kept:  # An empty caption would say that nothing is there.
             raise BadSample("no box", "it has only crowds (see --keep-crowds)")
-        categories = [id_of(row["category_id"]) for row in kept]
-        caption, spans = list_names(list(map(self._name_of, categories)))
+        categories = list(map(self.coco.category_of, kept))
+        names = [category.get("name") for category in categories]
+        if None in names:
+            number = kept[names.index(None)]["category_id"]
+            raise BadSample("unknown class", f"no category, or more than one, has the id {id_of(number)}")
+        caption, spans = list_names(names)
         points, hidden = self._keypoints(kept)
-        crowded = {id_of(row.get("category_id")) for row in annotations if _is_crowd(row)}
-        crowds = sorted(str(self.coco.categories.get(category)) for category in crowded)
+        crowds = sorted({str(self.coco.category_of(row).get("name")) for row in annotations if _is_crowd(row)})
         info = image_info(image) | {"annotations": [without(row, "image_id") for row in annotations]}
         yield Record(
             image=file_name(image),
@@ -180,7 +177,7 @@ class Coco(Layout):
             info=info | ({"crowds": crowds} if crowds else {}),
             notes={
                 CROWDS: len(annotations) - len(kept),
-                "boxes of stuff, such as sky": sum(map(self.coco.stuff.__contains__, categories)),
+                "boxes of stuff, such as sky": sum(category.get("isthing") == 0 for category in categories),
                 "hidden key points left out": hidden,
                 NO_BOX: not kept,
             },
@@ -190,7 +187,7 @@ class Coco(Layout):
         """The annotations that give boxes."""
         if may_be_refused(annotations, _OF_A_BOX):
             for row in annotations:
-                check_box(row, _OF_A_BOX, self.options, self.coco.categories.get(id_of(row.get("category_id"))))
+                check_box(row, _OF_A_BOX, self.options, self.coco.category_of(row).get("name"))
         return [row for row in annotations if self.options.keep_crowds or not _is_crowd(row)]
 
     def has_captions(self) -> bool:
@@ -212,22 +209,19 @@ class Coco(Layout):
         for row in annotations:
             if not (numbers := row.get("keypoints")) or not any(numbers):
                 continue
-            names = self.coco.keypoints.get(category := id_of(row["category_id"]), [])
+            names = (category := self.coco.category_of(row)).get("keypoints") or []
             if len(numbers) != 3 * len(names):
-                raise BadSample(
-                    "bad point", f"it has {len(numbers)} numbers for its category's {len(names)} key points"
-                )
-            owner = f"{self._name_of(category)} " if len(self.coco.keypoints) > 1 else ""
+                raise BadSample("bad point", f"it has {len(numbers)} numbers for {len(names)} key points")
+            owner = f"{category['name']} " if self._has_several_skeletons else ""
             for name, x, y, state in zip(names, numbers[::3], numbers[1::3], numbers[2::3], strict=True):
                 hidden += state == _HIDDEN
                 if state > _HIDDEN:
-                    points.setdefault(owner + name, []).append((x, y))
+                    points.setdefault(owner + str(name).replace("_", " "), []).append((x, y))
         return points, hidden
 
-    def _name_of(self, category: str) -> Any:
-        if (name := self.coco.categories.get(category)) is None:
-            raise BadSample("unknown class", f"no category, or more than one, has the id {category}")
-        return name
+    @cached_property
+    def _has_several_skeletons(self) -> bool:
+        return sum(bool(category.get("keypoints")) for category in self.coco.categories.values()) > 1
 
 
 def _is_crowd(row: TableRow) -> bool:
@@ -272,10 +266,7 @@ class Mdetr(Coco):
             spans=[span for own in spans for span in own],
             size=stated_size(image),
             info=without(image_info(image), "caption") | {"annotations": annotations},
-            notes={
-                "boxes with no words, which are left out": spans.count([]),
-                CROWDS: len(annotations) - len(kept),
-            },
+            notes={NO_WORDS: spans.count([]), CROWDS: len(annotations) - len(kept)},
         )
 
     @cached_property
@@ -284,10 +275,9 @@ class Mdetr(Coco):
         words = [word for words in _FOLDER_WORDS.values() for word in words]
         found = [Path(folder) for folder in self.options.images] or super().image_folders()
         for names in (words, [*words, "images"]):
-            inner = (
-                path for folder in found for path in folder.iterdir() if any(w in path.name.lower() for w in names)
-            )
-            found = list(dict.fromkeys([*found, *sorted(filter(Path.is_dir, inner))]))
+            inner = (path for folder in found for path in folder.iterdir())
+            named = (path for path in inner if any(word in path.name.lower() for word in names) and path.is_dir())
+            found = list(dict.fromkeys([*found, *sorted(named)]))
         return found
 
     def _locate(self, name: str, data_source: str) -> str:

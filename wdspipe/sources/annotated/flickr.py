@@ -8,9 +8,8 @@ from typing import Any
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.shards.class_folders import SPLIT_NAME
-from wdspipe.sources.annotated.paired_files import ImageAndFile
-from wdspipe.sources.annotated.per_image import PerImage
-from wdspipe.sources.annotated.voc import corners_of, size_in_xml
+from wdspipe.sources.annotated.per_image import ImageAndFile, PerImage
+from wdspipe.sources.annotated.shape_files import corners_of, size_in_xml
 from wdspipe.sources.base import Record, Rejected, folders_named
 from wdspipe.sources.parsing.text_files import read_annotation_text, suffix_of
 from wdspipe.sources.parsing.xml_files import read_xml

@@ -14,6 +14,7 @@ from wdspipe.sources.phrases import list_names
 Point: TypeAlias = tuple[float, float]
 
 NO_BOX = "images with no box, whose caption is empty"
+NO_WORDS = "boxes with no words, which are left out"
 CROWDS = "crowd boxes left out (see --keep-crowds)"
 
 

@@ -1,34 +1,92 @@
-"""The base of layouts with an annotation file for each image."""
+"""The base of layouts with an annotation file for each image. It finds the files, their images and their splits.
+
+An annotation belongs to the image with its stem: in its own folder, else in the folder whose path differs only by
+words such as `labels` and `images`, else anywhere in its split, if no other annotation has that stem.
+"""
 
 import os
+import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from wdspipe.errors import BadSample, DataError, StorageError, UsageError
-from wdspipe.shards.class_folders import class_level, is_image_name
-from wdspipe.sources.annotated.paired_files import (
-    Image,
-    ImageAndFile,
-    ImageIndex,
-    Listing,
-    end_of,
-    images_beside,
-    listing_of,
-    split_folder,
-)
-from wdspipe.sources.base import Record, Rejected
+from wdspipe.shards.class_folders import SPLIT_NAME, class_level, is_image_name, walk_files
+from wdspipe.sources.base import Record, Rejected, folders_named
 from wdspipe.sources.image_paths import file_size, folded_name, stem_of
 from wdspipe.sources.layout import Layout, is_numbers, parsed
 from wdspipe.sources.parsing.text_files import read_annotation_text, read_text
-from wdspipe.sources.splits import OF_OTHER_SPLITS, UNASSIGNED, chosen_splits
+from wdspipe.sources.splits import OF_OTHER_SPLITS, UNASSIGNED, chosen_splits, short_name
+
+Listing: TypeAlias = dict[str, list[str]]
+"""The files in each folder, by the folder's path within the source. That is "" or ends with a slash."""
+
+_ROLE = re.compile(
+    r"(jpeg)?images?|imgs?|photos|labels?|ann(o(tation)?)?s?|xmls?|jsons?|txts?|(image|label)_2|labeltxt.*|annfiles",
+    re.IGNORECASE,
+)
+_BESIDE_THE_SET = re.compile(r"(.*/)?(runs/(detect|segment|pose|obb|train|val)|Segmentation(Class|Object)\w*)/")
+"""Folders of a model's predictions, which look like labels, and of VOC's masks, which have the images' names."""
 
 _SAMPLED = 20
+
+
+class Image(NamedTuple):
+    """An image file: the folder in which it was found, and its name there."""
+
+    folder: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.name}"
+
+
+class ImageAndFile(NamedTuple):
+    """An annotation file's name within the source, or None for an image without one, and the images of its name."""
+
+    annotation: str | None
+    images: list[Image]
+
+    @property
+    def name(self) -> str:
+        return self.annotation or self.images[0].name
+
+
+class ImageIndex:
+    """The images in some folders, to be found by the names of their annotations."""
+
+    def __init__(self, listings: Mapping[str, Listing]) -> None:
+        self.folders = list(map(Path, listings))
+        self.all = [
+            Image(folder, prefix + name)
+            for folder, listing in listings.items()
+            for prefix, names in listing.items()
+            for name in filter(is_image_name, names)
+        ]
+        self._by_place: dict[str, list[Image]] = defaultdict(list)
+        self._by_stem: dict[str, list[Image]] = defaultdict(list)
+        for image in self.all:
+            self._by_place[_place_of(image.name)].append(image)
+            self._by_stem[stem_of(image.name)].append(image)
+
+    def has_stem_of(self, name: str) -> bool:
+        return stem_of(name) in self._by_stem
+
+    def near(self, name: str, *, anywhere: bool = True) -> list[Image]:
+        """The images that a file of this name may belong to."""
+        images = self._by_place.get(_place_of(name), [])
+        if anywhere and not images:  # But not in another split, whose image of that name is another.
+            images = [image for image in self._by_stem.get(stem_of(name), []) if not _are_apart(name, image.name)]
+        if len(images) > 1:
+            same = [image for image in images if image.name.rpartition(".")[0] == name.rpartition(".")[0]]
+            return same or images
+        return images
 
 
 class PerImage(Layout):
@@ -116,7 +174,7 @@ class PerImage(Layout):
 
     @cached_property
     def listing(self) -> Listing:
-        return {"": [self.path.name]} if self.is_one_annotation else listing_of(self.root)
+        return {"": [self.path.name]} if self.is_one_annotation else _listing_of(self.root)
 
     @cached_property
     def is_one_annotation(self) -> bool:
@@ -128,13 +186,13 @@ class PerImage(Layout):
         if archives := [folder for folder in self.options.images if not os.path.isdir(folder)]:
             raise UsageError(f"the layout {self.name} pairs files by their names: unpack {archives[0]} first")
         if self.options.images:
-            return ImageIndex({os.fspath(folder): listing_of(folder) for folder in self.options.images})
-        listing = listing_of(self.root, top_only=True) if self.is_one_annotation else self.listing
+            return ImageIndex({os.fspath(folder): _listing_of(folder) for folder in self.options.images})
+        listing = _listing_of(self.root, top_only=True) if self.is_one_annotation else self.listing
         own = ImageIndex({str(self.root): listing})
-        if own.all or not (beside := images_beside(self.root)):
+        if own.all or not (beside := _images_beside(self.root)):
             return own
         self.account.assume(f"The source has no images, so they were sought in {beside} (see --images).")
-        return ImageIndex({str(beside): listing_of(beside)})
+        return ImageIndex({str(beside): _listing_of(beside)})
 
     @cached_property
     def pairs(self) -> list[ImageAndFile]:
@@ -152,7 +210,7 @@ class PerImage(Layout):
         """The names of each split's pairs: those below a folder with its name, or in a list that is named after it."""
         below, listed = defaultdict(set), defaultdict(set)
         for pair in self.pairs:
-            if split := split_folder(pair.name):
+            if split := _split_folder(pair.name):
                 below[split].add(pair.name)
         for name in self.split_lists():
             listed[Path(name).stem].update(self.listed_in(name))
@@ -164,7 +222,7 @@ class PerImage(Layout):
         found, absent = set(), 0
         for line in filter(None, map(str.strip, lines)):
             line = line if is_image_name(line) else f"{line}.jpg"
-            alike = self._by_end.get(end_of(line)) or self._by_end.get(stem_of(line), [])
+            alike = self._by_end.get(_end_of(line)) or self._by_end.get(stem_of(line), [])
             words = set(folded_name(f"{listing}/{line}").split("/"))
             shared = {name: len(words.intersection(folded_name(name).split("/"))) for name in alike}
             best = max(shared.values(), default=0)
@@ -178,7 +236,7 @@ class PerImage(Layout):
         """By stem, and by folder and stem, since every folder of frames has the same stems."""
         names = defaultdict(list)
         for pair in self.pairs:
-            for end in {stem_of(pair.name), end_of(pair.name)}:
+            for end in {stem_of(pair.name), _end_of(pair.name)}:
                 names[end].append(pair.name)
         return names
 
@@ -250,3 +308,36 @@ class PerImage(Layout):
                 if suffix in alike and self.images.has_stem_of(name):
                     alike[suffix].append(prefix + name)
         return alike
+
+
+def _listing_of(folder: str | os.PathLike[str], *, top_only: bool = False) -> Listing:
+    folders = islice(walk_files(folder), 1 if top_only else None)
+    return {prefix: names for prefix, names in folders if not _BESIDE_THE_SET.match(prefix)}
+
+
+def _images_beside(labels: Path) -> Path | None:
+    """The usual folder of images for a folder of annotations: `images` for `labels`, `images/val` for `labels/val`."""
+    found = folders_named(labels.parent, "images", "JPEGImages", "image_2")
+    if _ROLE.fullmatch(labels.parent.name):
+        found = [folder / labels.name for folder in folders_named(labels.parent.parent, "images")]
+    return next(filter(Path.is_dir, found), None)
+
+
+def _place_of(name: str) -> str:
+    """A file's path without its suffix, and without folders such as `labels` and `images`."""
+    *folders, _ = name.lstrip("/").split("/")
+    return "/".join([*(folder.lower() for folder in folders if not _ROLE.fullmatch(folder)), stem_of(name)])
+
+
+def _split_folder(name: str) -> str | None:
+    """The split that a file's folders name. CVAT calls such a folder `obj_train_data`."""
+    folders = (folder.removeprefix("obj_").removesuffix("_data") for folder in name.split("/")[:-1])
+    return next(filter(SPLIT_NAME.fullmatch, folders), None)
+
+
+def _are_apart(*names: str) -> bool:
+    return len({short_name(split) for name in names if (split := _split_folder(name))}) > 1
+
+
+def _end_of(name: str) -> str:
+    return "/".join(_place_of(name).split("/")[-2:])

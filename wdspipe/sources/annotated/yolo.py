@@ -15,8 +15,7 @@ from wdspipe.errors import BadSample, DataError, UsageError, check_choice
 from wdspipe.shards.class_folders import SPLIT_NAME, is_visible
 from wdspipe.shards.tables.roles import items_in
 from wdspipe.sources.annotated.objects import Objects, corners_around, number
-from wdspipe.sources.annotated.paired_files import ImageAndFile
-from wdspipe.sources.annotated.per_image import PerImage
+from wdspipe.sources.annotated.per_image import ImageAndFile, PerImage
 from wdspipe.sources.base import Options, Record, Rejected, folders_named
 from wdspipe.sources.box_formats import clearly_best, fits
 from wdspipe.sources.layout import is_image_list

@@ -1,17 +1,16 @@
 """GRIT: captions with `noun_chunks` and `ref_exps`, in JSON lines, parquet or img2dataset's shards."""
 
 import json
-from collections.abc import Iterable, Iterator
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from wdspipe.errors import BadSample
 from wdspipe.shards.tables.roles import bytes_or_path, images_in, listed
 from wdspipe.sources.base import Record, Rejected
-from wdspipe.sources.layout import Layout, RowLayout, id_of, required_caption, stated_size, without
+from wdspipe.sources.layout import RowLayout, id_of, required_caption, stated_size, without
 from wdspipe.sources.layouts.shards import Shards
-from wdspipe.sources.parsing.json_files import TableRow, TableRows, is_json, leading_rows
-from wdspipe.sources.tables.columnar import Parquet, open_stored
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows
+from wdspipe.sources.stored import Stored
+from wdspipe.sources.tables.columnar import Parquet
 
 _IMAGE = "image_bytes"
 _LISTS = ("noun_chunks", "ref_exps")
@@ -22,50 +21,16 @@ class Grit(RowLayout):
 
     name = "grit"
     read_fields = "caption noun_chunks ref_exps image_bytes width height"
-    remote = True
     reads = RowLayout.reads | {"span_column", "box_format"}
+    image_columns: Sequence[str] = (_IMAGE,)
 
     def fits(self) -> bool:
         return any(name in self.first_row for name in _LISTS)
 
-    @classmethod
-    def over(cls, container: Layout) -> "Grit | None":
-        """These shards as GRIT, if that is what they hold and their boxes are not stored already."""
-        if not isinstance(container, Shards | Parquet):
-            return None
-        grit = cls(container.location, container.options)
-        grit.stored = container
-        rows = leading_rows(grit.rows(), 3)
-        return grit if any(name in row for row in rows for name in _LISTS) else None
-
-    @cached_property
-    def stored(self) -> Shards | Parquet | None:
-        if self.path.is_file() and not Parquet(self.path).fits() and is_json(self.path):
-            return None
-        return open_stored(self.location, self.options)
-
-    def stored_urls(self) -> list[str]:
-        return self.stored.stored_urls() if self.stored else []
-
-    def files(self) -> Iterable[Path]:
-        return self.stored.files() if self.stored else super().files()
-
-    def count(self) -> int | None:
-        return self.stored.count() if self.stored else None
-
-    def fingerprint(self) -> str:
-        return self.stored.fingerprint() if self.stored else super().fingerprint()
-
-    def rows(self) -> TableRows:
-        if isinstance(self.stored, Shards):
-            return map(_row_of, self.stored.records())
-        return self.stored.rows() if self.stored else super().rows()
-
     def parse(self, row: TableRow) -> Iterator[Record]:
         column = self.options.span_column or _LISTS[_LISTS[0] not in row]
         entries = listed(row[column].tolist() if hasattr(row[column], "tolist") else row[column]) or []
-        columns = self.stored.image_columns if isinstance(self.stored, Parquet) else [_IMAGE]
-        image = next(iter(images_in(row, columns)), None)
+        image = next(iter(images_in(row, self.image_columns)), None)
         if any(len(entry) < 6 for entry in entries):
             raise BadSample("bad box", "an entry is not [start, end, x1, y1, x2, y2, score]")
         entries = sorted(entries, key=lambda entry: (float(entry[0]), float(entry[1]), -sum(map(float, entry[6:7]))))
@@ -77,8 +42,25 @@ class Grit(RowLayout):
             spans=[entry[:2] for entry in entries],
             # img2dataset writes its own result as width and height. Its borders then show as another shape.
             size=stated_size(row, "original_width", "original_height") or stated_size(row),
-            info=without(row, *columns, "caption"),
+            info=without(row, *self.image_columns, "caption"),
         )
+
+
+class StoredGrit(Stored, Grit):
+    """The rows of parquet, or the `json` of shards whose boxes are not stored already."""
+
+    def __init__(self, container: Shards | Parquet) -> None:
+        super().__init__(container.location, container.options)
+        self._container, self.shards = container, container.shards
+        if isinstance(container, Parquet):
+            self.image_columns = container.image_columns
+
+    def fits(self) -> bool:
+        return any(name in row for row in leading_rows(self.rows(), 3) for name in _LISTS)
+
+    def rows(self) -> TableRows:
+        container = self._container
+        return container.rows() if isinstance(container, Parquet) else map(_row_of, container.records())
 
 
 def _image_name(row: TableRow) -> str:

@@ -1,0 +1,244 @@
+"""The sets of phrases with boxes whose rows are JSON or the like: ODVG, RefCOCO, RefCOCOS and Visual Genome."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from wdspipe.errors import BadSample, DataError, UsageError
+from wdspipe.shards.pickles.load import load_pickle
+from wdspipe.sources.annotated.coco import CocoFile, coco_folders, file_name
+from wdspipe.sources.annotated.objects import NO_WORDS
+from wdspipe.sources.base import Phrase, Record, Rejected
+from wdspipe.sources.box_fields import check_box
+from wdspipe.sources.layout import RowLayout, by_id, id_of, parsed, required_caption, stated_size, text_of, without
+from wdspipe.sources.parsing.json_files import TableRow, TableRows
+from wdspipe.sources.phrases import as_rows, join_spans, list_names
+
+_REFS = re.compile(r"refs\(.*\)\.p(kl|ickle)?", re.IGNORECASE)
+
+_OF_A_GENOME_BOX = "x y w h width height name names phrase synsets merged_object_ids objects relationships"
+_EMPTY = "images with no region or relationship"
+
+
+class Odvg(RowLayout):
+    """Open-GroundingDino's lines of `detection.instances` or `grounding.regions`."""
+
+    name = "odvg"
+    read_fields = "filename detection grounding width height"
+    reads = RowLayout.reads | {"box_format"}
+
+    def fits(self) -> bool:
+        row = self.first_row
+        return "filename" in row and any(isinstance(row.get(kind), dict) for kind in ("detection", "grounding"))
+
+    def image_folders(self) -> list[Path]:
+        return coco_folders(self.path)
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        for kind in ("detection", "grounding"):
+            others = without(row.get(kind) or {}, "instances", "caption", "regions")
+            self.account.see(f"{kind}.{name}" for name in others)
+        image, info = text_of(row["filename"]), without(row, "filename")
+        record = Record(image=image, box_format="xyxy", size=stated_size(row), info=info)
+        if row.get("grounding"):
+            record.caption = caption = required_caption(row["grounding"]["caption"])
+            regions = [self._region(caption, region) for region in row["grounding"]["regions"] or []]
+            record.boxes = [box for boxes, spans in regions for _ in spans for box in boxes]
+            record.spans = [span for boxes, spans in regions for span in spans for _ in boxes]
+            beside = "detections beside a grounded caption, which are kept only in json"
+            record.notes = {NO_WORDS: sum(not spans for _, spans in regions), beside: bool(row.get("detection"))}
+        else:
+            things = [(box, thing) for thing in row["detection"]["instances"] for box in as_rows(thing["bbox"], "box")]
+            for _, thing in things:
+                check_box(thing, "bbox label category", self.options)
+                if not thing.get("category"):
+                    self.account.assume("Instances without a category have their label's number as their phrase.")
+            record.boxes = [box for box, _ in things]
+            record.caption, record.spans = list_names([thing.get("category") or thing["label"] for _, thing in things])
+        yield record
+
+    def _region(self, caption: str, region: TableRow) -> tuple[list[Any], Sequence[Sequence[Any] | Phrase]]:
+        """Its boxes and its spans."""
+        check_box(region, "bbox phrase tokens_positive", self.options)
+        boxes = as_rows(region["bbox"], "box")
+        if region.get("tokens_positive"):
+            return boxes, join_spans(caption, as_rows(region["tokens_positive"], "span"))
+        phrases = region["phrase"] if isinstance(region["phrase"], list) else [region["phrase"]]
+        return boxes, [Phrase(text_of(phrase)) for phrase in phrases]
+
+
+class RefCoco(RowLayout):
+    """`refs(NAME).p`, a pickle of referring expressions, beside COCO's `instances.json`."""
+
+    name = "refcoco"
+    read_fields = "sentences image_id ann_id"
+    reads = RowLayout.reads | {"box_format"}
+    suffixes = ()
+
+    def fits(self) -> bool:
+        return bool(_refs_in(self.path))
+
+    def files(self) -> list[Path]:
+        refs = _refs_in(self.path) if self.path.is_dir() else [self.path]
+        if len(refs) != 1:
+            held = ", ".join(path.name for path in refs) or "it has none"
+            raise UsageError(f"name one pickle of refs in {self.path}: {held}")
+        return [refs[0], refs[0].with_name("instances.json")]
+
+    def image_folders(self) -> list[Path]:
+        """The authors' own layout has `images/mscoco/images/train2014` beside the folder of each data set."""
+        refs = self.files()[0]
+        usual = refs.parent.parent / "images/mscoco/images/train2014"
+        return [*coco_folders(refs), *([usual] if usual.is_dir() else [])]
+
+    def rows(self) -> TableRows:
+        path = self.files()[0]
+        try:
+            refs = load_pickle(path.read_bytes())
+        except BadSample as error:
+            raise DataError(f"{path}: {error}") from None
+        if not isinstance(refs, list) or not all(isinstance(ref, dict) for ref in refs):
+            raise DataError(f"{path} is not a list of refs")
+        _ = self._instances  # A fault in that file is the whole source's, not one row's.
+        return ((f"{path.name}, ref {number}", ref) for number, ref in enumerate(refs, 1))
+
+    def parse(self, row: TableRow) -> Iterator[Record | Rejected]:
+        images, annotations = self._instances
+        image, annotation = images.get(id_of(row["image_id"])), annotations.get(id_of(row["ann_id"]))
+        if not row["sentences"]:
+            raise BadSample("no caption")
+        for sentence in row["sentences"]:
+            if image is None or annotation is None:
+                yield Rejected("", "unknown image id" if image is None else "unknown annotation id")
+                continue
+            if not annotation or id_of(annotation["image_id"]) != id_of(row["image_id"]):
+                yield Rejected("", "repeated annotation id" if not annotation else "annotation of another image")
+                continue
+            yield Record(
+                image=file_name(image),
+                caption=_as_utf8(required_caption(sentence.get("sent") or sentence.get("raw"))),
+                boxes=[annotation["bbox"]],
+                box_format="xywh",
+                size=stated_size(image),
+                info=without(row, "sentences", "sent_ids", "file_name") | without(sentence, "sent"),
+            )
+
+    @cached_property
+    def _instances(self) -> tuple[dict[str, TableRow], dict[str, TableRow]]:
+        path = self.files()[1]
+        if not path.is_file():
+            raise UsageError(f"{path} does not exist, and it has the boxes of the refs")
+        coco = CocoFile.read(path, self.options.encoding)
+        annotations = by_id((row for rows in coco.annotations.values() for _, row in rows), "id")
+        return {image_id: image for image_id, (_, image) in coco.images.items()}, annotations
+
+
+def _refs_in(path: Path) -> list[Path]:
+    folder, names = (path, os.listdir(path)) if path.is_dir() else (path.parent, [path.name])
+    return [folder / name for name in sorted(filter(_REFS.fullmatch, names))]
+
+
+def _as_utf8(text: str) -> str:
+    """Python 2's byte strings are unpickled as Latin-1."""
+    with suppress(UnicodeError):
+        return text.encode("latin-1").decode()
+    return text
+
+
+class RefCocos(RowLayout):
+    """Expressions as `normal_caption`, with their box, if they have a target, as `solution`."""
+
+    name = "refcocos"
+    read_fields = "normal_caption solution width height"
+    reads = RowLayout.reads | {"box_format"}
+
+    def fits(self) -> bool:
+        chosen = self.options.caption_column or self.options.box_column
+        return not chosen and self.first_row.keys() >= {"image", "normal_caption", "solution"}
+
+    def image_folders(self) -> list[Path]:
+        return coco_folders(self.path)
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        yield Record(
+            image=text_of(row["image"]),
+            caption=required_caption(row["normal_caption"]),
+            boxes=as_rows(row.get("solution"), "box"),
+            box_format="xyxy",
+            size=stated_size(row),
+            info=without(row, "image", "normal_caption"),
+        )
+
+
+class VisualGenome(RowLayout):
+    """Regions become grounded captions, objects lists of names, and relationships instruct samples."""
+
+    name = "visual-genome"
+    read_fields = "regions relationships objects subject predicate object image_id id x y width height"
+    reads = RowLayout.reads | {"box_format"}
+
+    def fits(self) -> bool:
+        row = self.first_row
+        things = next((row[kind] for kind in ("regions", "relationships", "objects") if row.get(kind)), None)
+        first = things[0] if isinstance(things, list) else None
+        has_no_name = row.keys().isdisjoint(("image", "file_name", "filename"))
+        return has_no_name and isinstance(first, dict) and ("predicate" in first or first.keys() >= {"x", "y"})
+
+    def records(self) -> Iterator[Record | Rejected]:
+        self.account.left_out[_EMPTY] = 0
+        return super().records()
+
+    def parse(self, row: TableRow) -> Iterator[Record | Rejected]:
+        self.account.left_out[_EMPTY] += not row.get("regions", row.get("relationships", True))
+        related = (one.get(role) for one in row.get("relationships", ()) for role in ("subject", "object"))
+        for thing in (*row.get("regions", ()), *row.get("objects", ()), *related):
+            if isinstance(thing, dict):  # Any other is rejected in its turn.
+                check_box(thing, _OF_A_GENOME_BOX, self.options)
+        if "regions" in row:
+            for number, region in enumerate(row["regions"], 1):
+                yield from parsed(f"region {number}", _region, row, region)
+        elif "relationships" in row:
+            things = by_id(row.get("objects", ()), "object_id")  # As in scene graphs.
+            for number, relationship in enumerate(row["relationships"], 1):
+                yield from parsed(f"relationship {number}", _relationship, row, relationship, things)
+        else:
+            caption, spans = list_names([_name(thing) for thing in row["objects"]])
+            boxes = [_box(thing) for thing in row["objects"]]
+            yield _genome_record(row, row, caption=caption, boxes=boxes, spans=spans)
+
+
+def _region(row: TableRow, region: TableRow) -> Iterator[Record]:
+    yield _genome_record(
+        row, without(region, "phrase"), caption=required_caption(region["phrase"]), boxes=[_box(region)]
+    )
+
+
+def _relationship(row: TableRow, relationship: TableRow, things: dict[str, TableRow]) -> Iterator[Record]:
+    roles = ("subject", "object")
+    subject, thing = (relationship.get(role) or things[id_of(relationship[f"{role}_id"])] for role in roles)
+    if not (subject and thing):
+        raise BadSample("repeated object id")
+    predicate = " ".join(required_caption(relationship["predicate"]).lower().split())
+    relation = _name(subject), predicate, _name(thing)
+    yield _genome_record(row, relationship, relation=relation, boxes=[_box(subject), _box(thing)])
+
+
+def _genome_record(row: TableRow, info: TableRow, **fields: Any) -> Record:
+    image_id = next((id for id in (row.get("image_id"), row.get("id"), info.get("image_id")) if id is not None), None)
+    if image_id is None:
+        raise BadSample("no image id")
+    name = f"{id_of(image_id)}.jpg"
+    return Record(image=name, box_format="xywh", size=stated_size(row), info={**info, "image_id": image_id}, **fields)
+
+
+def _name(thing: TableRow) -> str:
+    return " ".join(required_caption(thing.get("name") or thing["names"][0]).split())
+
+
+def _box(thing: TableRow) -> list[Any]:
+    width, height = ("w", "h") if "w" in thing else ("width", "height")
+    return [thing["x"], thing["y"], thing[width], thing[height]]
