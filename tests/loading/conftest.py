@@ -2,7 +2,7 @@ import pytest
 
 from tests.loading.kit import workers_in_this_process
 from wdspipe.loading.stages import batch, kinds, pipeline
-from wdspipe.loading.workers import Workers
+from wdspipe.loading.supply import Workers
 
 
 @pytest.fixture

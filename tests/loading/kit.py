@@ -6,7 +6,7 @@ from itertools import islice
 
 import wdspipe
 from tests.support import write_tar
-from wdspipe.loading.workers import local_feed
+from wdspipe.loading.supply import local_feed
 
 SKIP_MISSING = wdspipe.Storage(skip_missing=True)
 
@@ -80,9 +80,9 @@ def index_folder(folder):
     (folder / "manifest.json").write_bytes(Manifest(entries).to_bytes())
 
 
-def workers_in_this_process(self, assignments, receive):
+def workers_in_this_process(self, assignments, finish):
     """Stands in for `Workers.feed`: the same lanes in the same rotation, without the cost of starting processes."""
-    return local_feed(self._config, assignments, receive)
+    return local_feed(self._config, assignments, finish)
 
 
 def keys_of(batches):

@@ -7,12 +7,12 @@ import torch
 
 import wdspipe
 from tests.support import picture
-from wdspipe.loading import slots
+from wdspipe.loading import transport
 from wdspipe.loading.transport import Channel
 from wdspipe.media import memory
 
 MB = 1 << 20
-needs_slots = pytest.mark.skipif(not slots.HAS_SLOTS, reason="everything goes through the queue")
+needs_slots = pytest.mark.skipif(not transport.HAS_SLOTS, reason="everything goes through the queue")
 
 
 class Line:
@@ -80,7 +80,7 @@ def test_memory_is_used_again_only_when_nothing_sees_it(keep):
 
 @needs_slots
 def test_memory_goes_back_to_the_system(monkeypatch):
-    monkeypatch.setattr(slots, "_IDLE_TAKES", 8)
+    monkeypatch.setattr(transport, "_IDLE_TAKES", 8)
     line = Line()
     many = [line.send(value) for value in range(12)]
     kept, many = many[5], None
@@ -113,7 +113,7 @@ def test_parcels_that_were_dropped_unread_are_taken_back():
 
 @needs_slots
 def test_more_batches_than_slots_can_be_kept_and_they_hold_no_descriptors(monkeypatch):
-    monkeypatch.setattr(slots, "_SLOTS", 50)
+    monkeypatch.setattr(transport, "_SLOTS", 50)
     line = Line()
     before = len(os.listdir("/proc/self/fd"))
     kept = [line.send(value, 20_000) for value in range(100)]

@@ -95,10 +95,6 @@ class LoaderConfig:
         """Every `batch_size` samples make one batch."""
         return all(source.task.max_length is None and not overrides(source.task, "bucket") for source in self.sources)
 
-    def rows_vary(self, place: int) -> bool:
-        """Whether a source's rows may differ in what weights are shares of."""
-        return self.mix_by == "tokens" or self.sources[place].task.max_length is not None
-
     def settings(self) -> dict[str, Any]:
         """Those of the whole loader that a state must have been saved with."""
         return {name: getattr(self, name) for name in ("seed", "shuffle", "resampled", "mix_by", "lanes")}

@@ -1,14 +1,14 @@
 """The account of what was delivered and what was not."""
 
-import pickle
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from wdspipe.loading.config import LoaderConfig, MixBy
-from wdspipe.loading.positions import RankState, ReaderState
+from wdspipe.loading.config import LoaderConfig
+from wdspipe.loading.positions import RankState
 from wdspipe.shards.shard import Damage
 from wdspipe.storage.retry import Waits, waits
 
@@ -21,6 +21,7 @@ USABLE = ""
 _MOST_CHARACTERS = 500
 _BY_SOURCE = ("delivered", "tokens", "mixed", "due")
 _BY_NAME = ("skipped", "notes", "problems")
+_SUMMED = (*_BY_SOURCE, "skipped", "notes", "outcomes", "seconds")
 _TOTALS = ("batches", "fillers", "damaged_bytes")
 _STAGES = ("read", "prepare", "decode", "collate", "finish")
 _NOTICEABLE_WAIT = 0.05
@@ -44,7 +45,7 @@ class Counters:
     delivered: Counter[int] = field(default_factory=Counter)
     tokens: Counter[int] = field(default_factory=Counter)
     mixed: Counter[int] = field(default_factory=Counter)
-    due: dict[int, float] = field(default_factory=dict)
+    due: defaultdict[int, float] = field(default_factory=partial(defaultdict, float))
     notes: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
     batches: int = 0
@@ -52,7 +53,7 @@ class Counters:
     damaged_bytes: int = 0
     problems: dict[str, str] = field(default_factory=dict)
     examples: dict[str, str] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float))
     store_retries: int = 0
     outcomes: Counter[tuple[int, str]] = field(default_factory=Counter)
     most_problems: int = 1000
@@ -71,30 +72,18 @@ class Counters:
     def timing(self, stage: str) -> "_Timer":
         return _Timer(self, stage)
 
-    def add_time(self, stage: str, seconds: float) -> None:
-        self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
-
     def add(self, other: "Counters") -> None:
-        self.delivered.update(other.delivered)
-        self.tokens.update(other.tokens)
-        self.mixed.update(other.mixed)
-        for number, size in other.due.items():
-            self.due[number] = self.due.get(number, 0.0) + size
-        self.skipped.update(other.skipped)
-        self.notes.update(other.notes)
-        self.outcomes.update(other.outcomes)
+        for name in _SUMMED:
+            ours = getattr(self, name)
+            for key, amount in getattr(other, name).items():
+                ours[key] += amount
         self.batches += other.batches
         self.fillers += other.fillers
         self.damaged_bytes += other.damaged_bytes
+        self.store_retries += other.store_retries
         for kind, example in other.problems.items():
             self.report(kind, example)
         self.examples = other.examples | self.examples
-        self.add_timing(other)
-
-    def add_timing(self, other: "Counters") -> None:
-        self.store_retries += other.store_retries
-        for stage, seconds in other.seconds.items():
-            self.add_time(stage, seconds)
 
     def describe_skips(self) -> str:
         if not self.skipped:
@@ -109,19 +98,8 @@ class Counters:
         """Add this process's waits for stores since `before`, and give the totals for the next time."""
         now = waits()
         self.store_retries += now.retries - before.retries
-        self.add_time("store", now.seconds - before.seconds)
+        self.seconds["store"] += now.seconds - before.seconds
         return now
-
-    def sizes(self, mix_by: MixBy) -> Counter[int]:
-        """What each source has delivered, in what weights are shares of."""
-        return self.tokens if mix_by == "tokens" else self.delivered
-
-    def count_mix(self, sizes: Mapping[int, int], shares: Mapping[int, float]) -> None:
-        """Add a batch's samples or tokens by source, and under a schedule what `shares` would have made them."""
-        self.mixed.update(sizes)
-        total = sum(sizes.values())
-        for number, share in shares.items():
-            self.due[number] = self.due.get(number, 0.0) + share * total
 
     def due_to(self, number: int, share: float) -> float:
         """How much of `mixed` the weights asked of a source, whose share is now `share`."""
@@ -152,12 +130,12 @@ class _Timer:
         self.start = time.perf_counter()
 
     def __exit__(self, *error: object) -> None:
-        self.counters.add_time(self.stage, time.perf_counter() - self.start)
+        self.counters.seconds[self.stage] += time.perf_counter() - self.start
 
 
 def make_stats(config: LoaderConfig, state: RankState, counters: Counters) -> dict[str, Any]:
     """What `Loader.stats()` gives. Sources that have left the mix stay in it, so that the sums hold."""
-    seconds = {name: counters.seconds.get(name, 0.0) for name in ("trainer", "wait", *_STAGES)}
+    seconds = {name: counters.seconds[name] for name in ("trainer", "wait", *_STAGES)}
     waiting = seconds["wait"] / (seconds["wait"] + seconds["trainer"] or 1)
     mix = _mix_stats(config, state, counters)
     return {
@@ -174,14 +152,14 @@ def make_stats(config: LoaderConfig, state: RankState, counters: Counters) -> di
             "waiting": waiting,
             "bottleneck": max(_STAGES, key=seconds.__getitem__) if waiting > _NOTICEABLE_WAIT else None,
             "seconds": seconds,
-            "store_wait": counters.seconds.get("store", 0.0),
+            "store_wait": counters.seconds["store"],
             "store_retries": counters.store_retries,
         },
     }
 
 
 def _mix_stats(config: LoaderConfig, state: RankState, counters: Counters) -> dict[str, dict[str, Any]]:
-    readers: list[ReaderState] = [pickle.loads(reader) for reader in state.readers]
+    readers = state.unpickle_readers()
     shares, total = config.weights.shares(state.epochs.total_steps), counters.mixed.total()
     mix: dict[str, dict[str, Any]] = {}
     for place, record in enumerate(state.sources):

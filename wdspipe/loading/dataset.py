@@ -12,7 +12,7 @@ import torch.utils.data
 from wdspipe.errors import DataError, Skip, StorageError, check_choice, check_count
 from wdspipe.loading.locate import check_task, needed_members
 from wdspipe.loading.plans.fetching import BlockSample
-from wdspipe.loading.stages.pack import pack_rows
+from wdspipe.loading.stages.blocks import pack_rows
 from wdspipe.loading.stages.prepare import TaskSteps, as_sample, collate_rows, describe_skip, rng_of
 from wdspipe.processes import SharedNumber
 from wdspipe.samples.transforms import Transform, check_transform

@@ -17,14 +17,15 @@ from typing import Any
 import numpy as np
 
 from wdspipe.loading.config import LoaderConfig, Pacing
-from wdspipe.loading.counters import USABLE, Counters
-from wdspipe.loading.counting import Count, count_samples
-from wdspipe.loading.epochs import Epochs
+from wdspipe.loading.counters import USABLE
+from wdspipe.loading.locate import Count
 from wdspipe.loading.mix import MixWeights
 from wdspipe.loading.planning import BLOCK_BYTES, WIDE_BLOCK_SAMPLES, begin_pass
-from wdspipe.loading.positions import RankLayout
+from wdspipe.loading.positions import Epochs, RankLayout
+from wdspipe.loading.stages.kinds import measure_rows
+from wdspipe.loading.stages.pipeline import Delivery, assign
 from wdspipe.loading.stages.prepare import RowPiece
-from wdspipe.loading.supply import Supply
+from wdspipe.loading.supply import local_feed
 from wdspipe.tasks.items import TokenTask
 
 logger = logging.getLogger("wdspipe")
@@ -70,28 +71,25 @@ class _Seen:
 class _Rehearsal:
     """Goes through ranks' batches, and adds up what they hold. `works` has the work of each rank's batches."""
 
-    def __init__(self, config: LoaderConfig, pacing: Pacing) -> None:
+    def __init__(self, config: LoaderConfig) -> None:
         self.sources = [_Seen() for _ in config.sources]
         self.works: list[list[float]] = []
         self._config = replace(config, is_rehearsal=True)
-        self._pacing = replace(pacing, worker_options={"num_workers": 0})
         self._used = self._room = 0
 
     def batches(self, layout: RankLayout, epoch: int) -> Generator[None, None, None]:
         """Each step adds one more batch of that rank."""
         state = begin_pass(self._config, layout, Epochs(None, self._config.resampled, epoch))
-        counters = Counters()
+        measure_rows(self._config, state.sources)
         self.works.append([])
-        with closing(Supply(self._config, self._pacing)) as supply:
-            try:
-                while (delivery := supply.take(state, counters)) is not None:
-                    supply.record(delivery, state, counters)
-                    state.epochs.count_batch()
-                    self._add(delivery.batch)
-                    yield
-            finally:
-                for (place, outcome), count in counters.outcomes.items():
+        with closing(local_feed(self._config, assign(self._config, state, 0), self._add)) as feed:
+            for delivery in feed:
+                if delivery.error:
+                    raise delivery.error
+                for (place, outcome), count in delivery.counters.outcomes.items():
                     self.sources[place].outcomes[outcome] += count
+                if not delivery.has_ended:
+                    yield
 
     @property
     def fill(self) -> float | None:
@@ -105,12 +103,12 @@ class _Rehearsal:
         variation = sum(seen.variation(seen.tokens, seen.squared_tokens) for seen in self.sources)
         return math.sqrt(variation) <= _SURE_ERROR * tokens
 
-    def _add(self, rows: list[list[RowPiece]]) -> None:
+    def _add(self, delivery: Delivery) -> None:
         work = 0.0
-        for row in rows:
+        for row in delivery.rows.values():
             used = sum(piece.length for piece in row)
             for piece in row:
-                self._add_piece(piece, piece.length / (used or 1) / len(rows))
+                self._add_piece(piece, piece.length / (used or 1) / len(delivery.rows))
                 work += piece.work(self._config.sources[piece.source].task)
             if capacity := self._config.sources[row[0].source].task.max_length:
                 self._used, self._room = self._used + used, self._room + capacity
@@ -141,7 +139,7 @@ class _Forecast:
 
 def forecast(config: LoaderConfig, pacing: Pacing, layout: RankLayout, epoch: int, steps: int | None) -> dict[str, Any]:
     """The plan of `steps` batches on every rank, or by default of an epoch."""
-    counts = [count_samples(source) for source in config.sources]
+    counts = [source.count() for source in config.sources]
     if config.resampled:
         found = _of_stream(config, pacing, layout, counts, steps or pacing.steps)
         epoch_steps = pacing.steps
@@ -191,7 +189,7 @@ def _of_pass(config: LoaderConfig, pacing: Pacing, layout: RankLayout, counts: l
     stored = [count.samples * times for count, times in zip(counts, passes, strict=True)]
     if sum(stored) <= _REHEARSED_WHOLE:
         return _whole(config, pacing, layout, epoch, None)
-    measured = _measure(replace(config, mix_by="samples"), pacing, stored)
+    measured = _measure(replace(config, mix_by="samples"), stored)
     sources = measured.sources
     scales = [size * seen.usable_share / (seen.samples or 1) for size, seen in zip(stored, sources, strict=True)]
     ranks = layout.world_size
@@ -210,7 +208,7 @@ def _of_stream(
 ) -> _Forecast:
     """Without `steps`, as many as give the number of samples that the sources hold."""
     stretches = list(_stretches(config.weights, steps or 1))
-    measured = _measure(config, pacing, sum(length * np.array(shares) for length, shares in stretches))
+    measured = _measure(config, sum(length * np.array(shares) for length, shares in stretches))
     # Weights are shares of samples or of tokens. For each source: how many of those it gave, and the steps for one.
     sizes = np.array([seen.tokens if config.mix_by == "tokens" else seen.samples for seen in measured.sources]).clip(1)
     steps_for_one = np.array([seen.steps for seen in measured.sources]) / sizes
@@ -237,7 +235,7 @@ def _stretches(weights: MixWeights, steps: int) -> Iterator[tuple[int, list[floa
 
 
 def _whole(config: LoaderConfig, pacing: Pacing, layout: RankLayout, epoch: int, steps: int | None) -> _Forecast:
-    rehearsal = _Rehearsal(config, pacing)
+    rehearsal = _Rehearsal(config)
     for rank in range(layout.world_size):
         with closing(rehearsal.batches(layout._replace(rank=rank), epoch)) as batches:
             list(islice(batches, steps))
@@ -247,13 +245,13 @@ def _whole(config: LoaderConfig, pacing: Pacing, layout: RankLayout, epoch: int,
     return _Forecast(rehearsal, max(lengths), _balance(list(zip(*rehearsal.works, strict=False))))
 
 
-def _measure(config: LoaderConfig, pacing: Pacing, weights: Any) -> _Rehearsal:
+def _measure(config: LoaderConfig, weights: Any) -> _Rehearsal:
     """A lone reader's first batches, with those weights. Rare sources get more, so that something is seen of each."""
     shares = np.array(weights, float)
     shares = np.maximum(shares / (shares.sum() or 1), 0.1 / len(shares))
     level = MixWeights([{0: share} for share in shares.tolist()])
     config = replace(config, weights=level, resampled=True, lanes=None, drop_last=False)
-    rehearsal = _Rehearsal(replace(config, block_samples=config.block_samples or _wide_block(config)), pacing)
+    rehearsal = _Rehearsal(replace(config, block_samples=config.block_samples or _wide_block(config)))
     with closing(rehearsal.batches(RankLayout(0, 1, 1, config.batch_size), 0)) as batches:
         for _ in batches:
             if rehearsal.is_sure:

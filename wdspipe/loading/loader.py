@@ -17,7 +17,6 @@ from wdspipe.errors import UsageError, check_choice, check_count
 from wdspipe.loading.as_dataloader import AsDataLoader, is_called_from, refuse_wrapping
 from wdspipe.loading.config import LoaderConfig, MixBy, Pacing, Uneven
 from wdspipe.loading.counters import make_stats
-from wdspipe.loading.counting import count_samples
 from wdspipe.loading.device import as_device
 from wdspipe.loading.forecast import forecast
 from wdspipe.loading.locate import LocatedSource, locate_sources
@@ -55,9 +54,9 @@ def _optional_count(name: str, count: int | None) -> int | None:
     return int(count)
 
 
-def _refused(name: str, alternative: str) -> Callable[..., NoReturn]:
+def _refused(alternative: str) -> Callable[..., NoReturn]:
     def method(self: "Loader", *arguments: Any, **keywords: Any) -> NoReturn:
-        raise UsageError(f"Loader.{name}() would break exact counts and resuming: {alternative}")
+        raise UsageError(f"this method of a WebLoader would break exact counts and resuming: {alternative}")
 
     return method
 
@@ -142,9 +141,9 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         check_choice("uneven", uneven, (None, "fill", "drop", "allow"))
 
         mix, weights, idle_sources = read_mix(shards, task, storage or Storage(), endless=resampled)
-        sources = locate_sources(mix, task, columns, transform, storage, num_samples)
+        sources = locate_sources(mix, {"task": task, "columns": columns, "transform": transform}, storage, num_samples)
         if weights.passes:
-            weights = weights.for_sizes([count_samples(source).samples for source in sources])
+            weights = weights.for_sizes([source.count().samples for source in sources])
         config = LoaderConfig(
             sources=sources,
             weights=weights,
@@ -309,24 +308,15 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
     def _mapped(self, batch: Any) -> Any:
         return reduce(lambda value, function: function(value), self._functions, batch)
 
-    shuffle = _refused("shuffle", "it shuffles by itself; raise block_samples for a wider shuffle")
-    batched = _refused("batched", "set batch_size")
-    listed = _refused("listed", "set batch_size")
-    unbatched = _refused("unbatched", "set batch_size; batches already mix many shards")
-    unlisted = _refused("unlisted", "set batch_size")
-    select = _refused("select", "pass a transform that gives None for the others")
-    rsample = _refused("rsample", "pass a transform that gives None for the others")
-    slice = _refused("slice", "pass steps")
-    with_epoch = _refused("with_epoch", "pass resampled=True and steps")
-    with_length = _refused("with_length", "pass steps")
-    repeat = _refused("repeat", "pass resampled=True")
-    compose = _refused("compose", "use .map(function) for batches, or transform= for samples")
-    append = _refused("append", "use .map(function) for batches, or transform= for samples")
-    decode = _refused("decode", "the task decodes")
-    map_dict = _refused("map_dict", "use .map(function)")
-    map_tuple = _refused("map_tuple", "use .map(function)")
-    to_tuple = _refused("to_tuple", "use .map(function)")
-    rename = _refused("rename", "pass columns")
+    shuffle = _refused("a Loader shuffles by itself; raise block_samples for a wider shuffle")
+    batched = listed = unbatched = unlisted = _refused("set batch_size; batches already mix many shards")
+    select = rsample = _refused("pass a transform that gives None for the others")
+    slice = with_length = _refused("pass steps")
+    with_epoch = repeat = _refused("pass resampled=True, and steps for the batches of an epoch")
+    compose = append = _refused("use .map(function) for batches, or transform= for samples")
+    map_dict = map_tuple = to_tuple = _refused("use .map(function)")
+    decode = _refused("the task decodes")
+    rename = _refused("pass columns")
 
 
 class Checkpointable:

@@ -1,12 +1,13 @@
 """From the sources of a mix to their shards."""
 
+import copy
 import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -15,7 +16,7 @@ from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.fingerprint import fingerprint_of
 from wdspipe.loading.catalog import Catalog, digest_of_names, digest_of_numbers
 from wdspipe.loading.contents import Contents
-from wdspipe.loading.mix import NamedSource
+from wdspipe.loading.mix import MixSource
 from wdspipe.samples.sample import new_sample
 from wdspipe.samples.transforms import Transform, check_transform
 from wdspipe.shards.finding.lost_manifests import locate_whole
@@ -28,12 +29,16 @@ from wdspipe.storage.access import Storage
 from wdspipe.tasks.task import Task, overrides
 from wdspipe.threads import map_in_threads
 
-_LOCATING_THREADS = 64
-_PINNING_THREADS = 8
+_THREADS, _PINNING_THREADS = 64, 8
 _MEASURED_SAMPLES = 4
+_COUNTED_LOCAL_SHARDS, _COUNTED_REMOTE_SHARDS = 64, 4
 
 
-@dataclass(eq=False)
+class Count(NamedTuple):
+    samples: int
+    is_estimate: bool
+
+
 class LocatedSource:
     """A source with its shards, whose positions are the stored ones under a selection too.
 
@@ -45,25 +50,22 @@ class LocatedSource:
         code: the transform's fingerprint, taken before it has run and kept any counts.
     """
 
-    name: str
-    is_named: bool
-    shards: list[Shard]
-    task: Task[Any, Any]
-    columns: Mapping[str, str]
-    transform: Transform | None
-    limit: int | None
-    has_videos: bool = False
-    leaves_videos: bool = False
     code: str | None = None
 
-    def __post_init__(self) -> None:
+    def __init__(self, name: str, source: MixSource, storage: Storage | None, limit: int | None) -> None:
+        assert source.task is not None
+        self.name, self.is_named, self.limit = name, source.name is not None, limit
+        self.task, self.columns, self.transform = source.task, dict(source.columns or {}), source.transform
+        self.members = needed_members(self.task, self.columns, self.transform)
+        shards = [shard.as_stored() for shard in locate_whole(source.shards, storage)]
+        self.has_videos, self.leaves_videos = _leave_videos([shard.whole for shard in shards], self.members)
+        self.shards = _first_samples(shards, limit) if limit else shards
         if all(_held(shard) == 0 for shard in self.shards):
             raise DataError(f"{self.name} holds no samples")
         # Taken now, because reading a shard may correct what was listed for it.
         self.catalog = Catalog.of(self.shards, is_cut=self.limit is not None)
         self.contents = Contents([shard.whole for shard in self.shards], self.catalog)
         self.is_local = all(map(urls.is_local, self.catalog.labels))
-        self.members = needed_members(self.task, self.columns, self.transform)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -125,6 +127,20 @@ class LocatedSource:
         """How many readers can afford to pass over every shard. Only in a plain tar can they seek."""
         return 0 if not self.is_local else 8 if {shard.url[-4:] for shard in self.shards} == {".tar"} else 2
 
+    def count(self) -> Count:
+        """Shards of unknown length are read through: all if they are few, and else some from all over the list.
+
+        Every rank reads the same ones, and so gets the same figure.
+        """
+        if self.catalog.counts is not None:
+            return Count(self.catalog.samples, is_estimate=False)
+        unknown = [shard for shard in self.shards if _held(shard) is None]
+        most = min(len(unknown), _COUNTED_LOCAL_SHARDS if self.cheap_stripes > 2 else _COUNTED_REMOTE_SHARDS)
+        read = [unknown[(2 * number + 1) * len(unknown) // (2 * most)] for number in range(most)]
+        found = sum(map_in_threads(_read_through, read, 1 if self.is_local else _COUNTED_REMOTE_SHARDS))
+        scale = len(unknown) / (most or 1)
+        return Count(sum(filter(None, map(_held, self.shards))) + round(found * scale), is_estimate=most < len(unknown))
+
 
 def needed_members(task: Task[Any, Any], columns: Mapping[str, str], transform: Transform | None) -> Members:
     """What the task reads, by the names that are stored. A transform may read anything."""
@@ -139,39 +155,25 @@ def check_task(task: object, whose: str = "task") -> None:
 
 
 def locate_sources(
-    mix: Sequence[NamedSource],
-    task: Task[Any, Any] | None,
-    columns: Mapping[str, str] | None,
-    transform: Transform | None,
-    storage: Storage | None,
-    limit: int | None,
+    mix: Mapping[str, MixSource], defaults: Mapping[str, Any], storage: Storage | None, limit: int | None
 ) -> list[LocatedSource]:
-    """All side by side. `task`, `columns` and `transform` serve the sources that have none of their own."""
-    for name, source in mix:
-        check_task(task if source.task is None else source.task, f"the task of {name}")
-        check_transform(source.transform or transform)
+    """All side by side. `defaults` has the task, columns and transform of sources that have none of their own."""
+    completed = {}
+    for name, given in mix.items():
+        lacking = {key: value for key, value in defaults.items() if getattr(given, key) is None}
+        source = completed[name] = replace(given, **lacking)
+        check_task(source.task, f"the task of {name}")
+        check_transform(source.transform)
         if not isinstance(source.columns, Mapping | None):
             raise UsageError(f'the columns of {name} must be a mapping, as in {{"jpg": "input.jpg"}}')
-
-    def find(listed: NamedSource) -> LocatedSource:
-        name, source = listed
-        shards = [shard.as_stored() for shard in locate_whole(source.shards, storage)]
-        own_task = task if source.task is None else source.task
-        assert own_task is not None
-        own_columns = dict((columns or {}) if source.columns is None else source.columns)
-        is_named, own_transform = source.name is not None, source.transform or transform
-        videos = _leave_videos([shard.whole for shard in shards], needed_members(own_task, own_columns, own_transform))
-        shards = _first_samples(shards, limit) if limit else shards
-        return LocatedSource(name, is_named, shards, own_task, own_columns, own_transform, limit, *videos)
-
     with _collector_paused():
-        sources = map_in_threads(find, mix, _LOCATING_THREADS)
+        sources = map_in_threads(lambda name: LocatedSource(name, completed[name], storage, limit), [*mix], _THREADS)
     transforms = {id(source.transform): source.transform for source in sources if source.transform}
     codes = {key: fingerprint_of(function) for key, function in transforms.items()}
-    has_videos = any(source.has_videos for source in sources)
     for located in sources:
         located.code = codes.get(id(located.transform))
-        if has_videos:
+    if any(located.has_videos for located in sources):
+        for located in sources:
             located.task.expects_videos = True
     return sources
 
@@ -226,6 +228,12 @@ def _leave_videos(shards: list[Shard], members: Members) -> tuple[bool, bool]:
 
 def _held(shard: Shard) -> int | None:
     return shard.count if shard.chosen is None else len(shard.chosen)
+
+
+def _read_through(shard: Shard) -> int:
+    """On a copy, since a shard remembers its count, and the size of blocks would then depend on having asked."""
+    count = shard.attempt(copy.deepcopy(shard).count_samples)
+    return 0 if isinstance(count, Damage) else count
 
 
 def _first_samples(shards: list[Shard], count: int) -> list[Shard]:

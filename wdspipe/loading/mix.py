@@ -5,11 +5,10 @@ import logging
 import math
 import os
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -51,23 +50,20 @@ class MixSource:
 
 @dataclass(frozen=True)
 class ListedSource(MixSource):
-    """One that is written as data: with `options` for the loader's task, and its transform as `module:function`."""
+    """One that is written as data: with `options` for the loader's task, and its transform as `module:function`.
+
+    Without a name of its own it is called by its `label`.
+    """
 
     options: Mapping[str, Any] = field(default_factory=dict)
     transform_name: str | None = None
+    label: str | None = None
 
     def imported_transform(self) -> Transform | None:
         return import_named(self.transform_name) if self.transform_name else self.transform
 
 
 ShardsOrMix: TypeAlias = patterns.Locations | MixSource | Mapping[Any, Any] | Sequence[MixSource | Mapping[str, Any]]
-
-
-class NamedSource(NamedTuple):
-    """A source with the name that it goes by, which is its own or made from its shards."""
-
-    name: str
-    source: MixSource
 
 
 class MixWeights:
@@ -134,19 +130,18 @@ def _shares(weights: list[float]) -> list[float]:
 
 def read_mix(
     shards: ShardsOrMix, task: Task[Any, Any] | None, storage: Storage, *, endless: bool
-) -> tuple[list[NamedSource], MixWeights, list[str]]:
-    """The sources that ever have a weight above 0, and the others' names. Shards that are no mix are one source."""
+) -> tuple[dict[str, MixSource], MixWeights, list[str]]:
+    """By name, the sources that ever have a weight above 0; and the others' names. Plain shards are one source."""
     given: Any = list(shards) if isinstance(shards, Iterator) else shards
     if isinstance(given, MixSource):
         given = [given]
     if isinstance(given, Mapping):
-        listed, is_mix = [_listed(MixSource(place, weight)) for place, weight in given.items()], True
+        listed, is_mix = [MixSource(place, weight) for place, weight in given.items()], True
     elif isinstance(given, list | tuple) and any(isinstance(entry, Mapping | MixSource) for entry in given):
         listed, is_mix = _read_list(given), len(given) > 1 or not isinstance(given[0], MixSource)
-    elif listed := _read_file(given, storage):
-        is_mix = True
     else:
-        listed, is_mix = [_listed(MixSource(given))], False
+        in_file = _read_file(given, storage)
+        listed, is_mix = in_file or [MixSource(given)], bool(in_file)
     kept, weights, idle = _weigh(listed)
     if weights.passes and endless:
         raise UsageError("passes make a finite epoch, so leave out resampled=True; or give weights")
@@ -155,7 +150,7 @@ def read_mix(
             "weights need resampled=True, since one pass holds each sample once; or give passes, or a list of shards"
         )
     tasks: dict[str, Task[Any, Any]] = {}
-    return [NamedSource(name, _completed(name, source, task, tasks)) for name, source in kept], weights, idle
+    return {name: _completed(name, source, task, tasks) for name, source in kept.items()}, weights, idle
 
 
 def read_mix_file(location: str) -> list[ListedSource]:
@@ -163,7 +158,7 @@ def read_mix_file(location: str) -> list[ListedSource]:
     if not (listed := _read_file(location, Storage())):
         return []
     kept, weights, _ = _weigh(listed)
-    named = [replace(source, name=name) for name, source in kept if isinstance(source, ListedSource)]
+    named = [replace(source, name=name) for name, source in kept.items() if isinstance(source, ListedSource)]
     return [replace(source, passes=source.passes or 1) for source in named] if weights.passes else named
 
 
@@ -181,24 +176,27 @@ def _completed(name: str, source: MixSource, task: Task[Any, Any] | None, made: 
     return replace(source, task=made[key])
 
 
-def _weigh(listed: Sequence[NamedSource]) -> tuple[list[NamedSource], MixWeights, list[str]]:
-    is_finite = any(source.passes is not None for _, source in listed)
-    names = Counter(source.name for _, source in listed if source.name is not None)
-    if repeated := [name for name, count in names.items() if count > 1]:
-        raise UsageError(f"two sources are named {repeated[0]!r}: states and counts know each by its name")
-    kept: list[NamedSource] = []
+def _weigh(listed: Sequence[MixSource]) -> tuple[dict[str, MixSource], MixWeights, list[str]]:
+    is_finite, names = any(source.passes is not None for source in listed), set()
+    for given in (source.name for source in listed if source.name is not None):
+        if not (isinstance(given, str) and given):
+            raise UsageError(f"a source's name must be text, not {given!r}")
+        if given in names:
+            raise UsageError(f"two sources are named {given!r}: states and counts know each by its name")
+        names.add(given)
+    kept: dict[str, MixSource] = {}
     schedules, idle = [], []
-    for name, source in listed:
+    for source in listed:
+        name = source.name or getattr(source, "label", None) or patterns.describe(source.shards)
         amount = _passes(name, source) if is_finite else source.weight
         schedule = _schedule(1 if amount is None else amount, name)
-        if any(schedule.values()):
-            if source.name is None and name in names:
-                name = f"{name} #{len(kept) + 1}"
-            names[name] = 1
-            kept.append(NamedSource(name, source))
-            schedules.append(schedule)
-        else:
+        if not any(schedule.values()):
             idle.append(name)
+            continue
+        while source.name is None and (name in names or name in kept):
+            name = f"{name} #{len(kept) + 1}"
+        kept[name] = source
+        schedules.append(schedule)
     if not kept:
         raise UsageError(f"a mix needs a source with {'passes' if is_finite else 'a weight'} above 0")
     return kept, MixWeights(schedules, [schedule[0] for schedule in schedules] if is_finite else None), idle
@@ -216,12 +214,6 @@ def _is_amount(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
 
 
-def _listed(source: MixSource) -> NamedSource:
-    if source.name is not None and not (isinstance(source.name, str) and source.name):
-        raise UsageError(f"a source's name must be text, not {source.name!r}")
-    return NamedSource(source.name or patterns.describe(source.shards), source)
-
-
 def _schedule(weight: Any, name: str) -> dict[int, float]:
     """Rising steps with their weights. JSON has its steps as text."""
     schedule = {}
@@ -235,7 +227,7 @@ def _schedule(weight: Any, name: str) -> dict[int, float]:
     return dict(sorted(schedule.items()))
 
 
-def _read_file(shards: object, storage: Storage) -> list[NamedSource]:
+def _read_file(shards: object, storage: Storage) -> list[MixSource]:
     """No sources, unless it is one JSON file that holds a list. Manifests and MDS indexes hold objects."""
     if not isinstance(shards, str | os.PathLike) or not urls.base_name(str(shards)).lower().endswith(".json"):
         return []
@@ -258,22 +250,21 @@ def _read_file(shards: object, storage: Storage) -> list[NamedSource]:
     return _read_list(entries, url)
 
 
-def _read_list(entries: Sequence[Any], file: str | None = None) -> list[NamedSource]:
+def _read_list(entries: Sequence[Any], file: str | None = None) -> list[MixSource]:
     """A `dataset_name` may repeat, unlike a `name`. The later ones are then numbered."""
-    listed: list[NamedSource] = []
+    listed: list[MixSource] = []
     for number, entry in enumerate(entries, 1):
-        if isinstance(entry, MixSource):
-            listed.append(_listed(entry))
-            continue
-        name, source = _read_entry(entry, f"source {number}" + (f" of {urls.redact(file)}" if file else ""), file)
-        if source.name and not entry.get("name") and any(other.name == name for other in listed):
-            logger.warning("source %d repeats the dataset_name %r, so it is told apart by its number", number, name)
+        where = f"source {number}" + (f" of {urls.redact(file)}" if file else "")
+        source = entry if isinstance(entry, MixSource) else _read_entry(entry, where, file)
+        is_loosely_named = source.name and source is not entry and not entry.get("name")
+        if is_loosely_named and any(other.name == source.name for other in listed):
+            logger.warning("%s repeats the dataset_name %r, so it is told apart by its number", where, source.name)
             source = replace(source, name=None)
-        listed.append(NamedSource(name, source))
+        listed.append(source)
     return listed
 
 
-def _read_entry(entry: object, where: str, file: str | None) -> NamedSource:
+def _read_entry(entry: object, where: str, file: str | None) -> ListedSource:
     """Paths in a file are data: they start from its folder, and cannot be commands."""
     if not isinstance(entry, Mapping) or not entry.get("data_path"):
         held = f"has only {', '.join(map(str, entry))}" if isinstance(entry, Mapping) and entry else "has none"
@@ -298,4 +289,4 @@ def _read_entry(entry: object, where: str, file: str | None) -> NamedSource:
         raise UsageError(f"{where} names a transform, but a file from a store cannot name code: use a local copy")
     if isinstance(given["transform"], str):
         given["transform_name"] = given.pop("transform")
-    return NamedSource(name, ListedSource(place, name=name if own_name else None, **given))
+    return ListedSource(place, name=name if own_name else None, label=name, **given)

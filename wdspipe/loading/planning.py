@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from wdspipe.loading.config import LoaderConfig
-from wdspipe.loading.epochs import Epochs
 from wdspipe.loading.locate import LocatedSource
 from wdspipe.loading.plans.blocks import Backlog, share_of_pass
 from wdspipe.loading.plans.plan import IndexedPlan, Plan, StreamedPlan
-from wdspipe.loading.positions import RankLayout, RankState, ReaderState, SourceRecord, SourceState
+from wdspipe.loading.positions import Epochs, RankLayout, RankState, ReaderState, SourceRecord, SourceState
 
 BLOCK_SAMPLES = 1024
 WIDE_BLOCK_SAMPLES = 4096

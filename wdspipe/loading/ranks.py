@@ -31,11 +31,6 @@ _private_groups: dict[tuple[tuple[int, ...], float], tuple[Any, Any]] = {}
 _topics: Counter[str] = Counter()
 
 
-class Outlook(NamedTuple):
-    any_has_batch: bool
-    all_have_batch: bool
-
-
 class Meeting(NamedTuple):
     all_came: bool
     are_alike: bool
@@ -79,8 +74,8 @@ class Ranks:
             return cls(0, 1)
         return cls(*place or (dist.get_rank(), dist.get_world_size()), tuple(range(dist.get_world_size())))
 
-    def agree(self, has_batch: bool, error: Exception | None, position: int, timeout: float) -> Outlook:
-        """One small collective. It raises on every rank if one has failed, or is at another `position`."""
+    def agree(self, has_batch: bool, error: Exception | None, position: int, timeout: float) -> tuple[bool, bool]:
+        """Whether any has a batch, and whether all have. All raise if one has failed, or is at another `position`."""
         flags = torch.tensor([has_batch, not has_batch, error is not None, position, -position], device="cpu")
         try:
             self._reduce(flags, dist.ReduceOp.MAX, timeout)
@@ -94,7 +89,7 @@ class Ranks:
             raise error or next(_error_of(rank, *report) for rank, report in enumerate(reports) if report)
         if highest != -negated_lowest:
             raise UsageError(UNLIKE)
-        return Outlook(bool(any_has), not any_lacks)
+        return bool(any_has), not any_lacks
 
     def total(self, count: int, timeout: float) -> int:
         """The sum of all members' counts."""

@@ -12,22 +12,18 @@ from wdspipe.errors import UsageError
 from wdspipe.loading.addresses import brief_sources, rebuild, write_address
 from wdspipe.loading.config import LoaderConfig, Pacing, Uneven
 from wdspipe.loading.counters import KEPT_PROBLEMS, Counters
-from wdspipe.loading.epochs import Epochs
-from wdspipe.loading.locate import pin_sources
 from wdspipe.loading.meshes import live_modules, sum_gradients_once
 from wdspipe.loading.planning import batches_by_rank, begin_pass
-from wdspipe.loading.positions import RankLayout, RankState
-from wdspipe.loading.ranks import UNLIKE, Outlook, Ranks, Tally, is_distributed
+from wdspipe.loading.positions import Epochs, RankLayout, RankState
+from wdspipe.loading.ranks import UNLIKE, Ranks, Tally, is_distributed
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.loading.stages.kinds import check_shares
 from wdspipe.loading.stages.pipeline import Contents, Delivery
-from wdspipe.loading.stages.stall import nothing_usable
+from wdspipe.loading.stages.rows import nothing_usable
 from wdspipe.loading.state.resume import resume
 from wdspipe.loading.state.stored import State, describe_sources
 from wdspipe.loading.supply import Supply
-from wdspipe.loading.weights import teach_nothing
-from wdspipe.storage.retry import waits
-from wdspipe.tasks.batches import give_address, label_batch
+from wdspipe.tasks.batches import give_address
 
 _COMPARING_SECONDS = 10
 
@@ -53,7 +49,7 @@ class Stream:
         self._state: RankState | None = None
         self._iteration = 0
         self._ranks: Ranks | None = None
-        self._is_placed = self._has_failed = self._has_compared = self._has_pinned = False
+        self._is_placed = self._has_failed = self._has_compared = False
         self._loaded: tuple[State | Sequence[State], bool] | None = None
 
     def batches(self) -> Generator[Any, None, None]:
@@ -64,8 +60,8 @@ class Stream:
         try:
             while not (epochs := self.state.epochs).is_spent:
                 with self.counters.timing("wait"):
-                    delivery, outlook = self._next()
-                if not outlook.any_has_batch or (self._uneven == "drop" and not outlook.all_have_batch):
+                    delivery, goes_on = self._next()
+                if not goes_on:
                     self._drop_rest(delivery)
                     self._check_usable(skipped_before)
                     self._begin_pass(epochs.epoch if self.restart else epochs.epoch + 1)
@@ -76,8 +72,8 @@ class Stream:
                 may_enter_next_pass = False
                 self.is_filler = delivery is None
                 if delivery is None:
-                    delivery = self.supply.receive([self.supply.filler(self.state)])
-                    teach_nothing(delivery.batch)
+                    delivery = self.supply.filler(self.state)
+                    self.supply.receive(delivery, is_filler=True)
                 else:
                     self.real_batches += 1
                     self.supply.record(delivery, self.state, self.counters)
@@ -90,7 +86,7 @@ class Stream:
                 self.counters.fillers += self.is_filler
                 handed_over = time.perf_counter()
                 yield self.supply.destination.hand_over(delivery.batch)
-                self.counters.add_time("trainer", time.perf_counter() - handed_over)
+                self.counters.seconds["trainer"] += time.perf_counter() - handed_over
                 if iteration != self._iteration:
                     raise UsageError("this iterator is stale: its loader has since been iterated, moved or closed")
             if self.restart:
@@ -153,8 +149,8 @@ class Stream:
 
     @property
     def layout(self) -> RankLayout:
-        ranks = self.ranks
-        own = self.supply.count_readers(ranks.world_size)
+        ranks, lanes = self.ranks, self.config.lanes
+        own = lanes // ranks.world_size if lanes else max(self.pacing.worker_options["num_workers"], 1)
         return RankLayout(ranks.rank, ranks.world_size, own, self.config.batch_size)
 
     @property
@@ -188,13 +184,9 @@ class Stream:
 
     def rebuild(self, address: Mapping[str, Any]) -> Any:
         delivery = rebuild(self.config, address)
-        if address.get("is_filler"):
-            label_batch(delivery.batch, [], [], is_filler=True)
-        batch = self.supply.receive([delivery]).batch
-        if address.get("is_filler"):
-            teach_nothing(batch)
-        give_address(batch, dict(address))
-        return self.supply.destination.hand_over(batch)
+        self.supply.receive(delivery, is_filler=bool(address.get("is_filler")))
+        give_address(delivery.batch, dict(address))
+        return self.supply.destination.hand_over(delivery.batch)
 
     def close(self) -> None:
         self._iteration += 1
@@ -310,11 +302,11 @@ class Stream:
         self._state = begin_pass(self.config, self.layout, self._state.epochs.begin(epoch), self._state)
         self._loaded = None
 
-    def _next(self) -> tuple[Delivery | None, Outlook]:
-        """This rank's next batch if it has one, and how the others stand."""
+    def _next(self) -> tuple[Delivery | None, bool]:
+        """This rank's next batch if it has one, and whether the pass goes on."""
         if self._uneven == "allow":
             delivery = self._take()
-            return delivery, Outlook(delivery is not None, delivery is not None)
+            return delivery, delivery is not None
         delivery, error = None, None
         try:
             delivery = self._take()
@@ -322,14 +314,10 @@ class Stream:
             error = caught
         state = self.state
         position = seed_of(self._fingerprint, str(state.sources[0].plans), state.epochs.epoch, state.epochs.step) >> 2
-        return delivery, self.ranks.agree(delivery is not None, error, position, self.pacing.rank_timeout)
+        any_has, all_have = self.ranks.agree(delivery is not None, error, position, self.pacing.rank_timeout)
+        return delivery, all_have if self._uneven == "drop" else any_has
 
     def _take(self) -> Delivery | None:
-        if not self._has_pinned:  # Before any worker starts, so that all hold the shards to one content.
-            before = waits()
-            pin_sources(self.config.sources)
-            self.counters.count_waits(before)
-            self._has_pinned = True
         if len(self.config.kinds) > 1:
             check_shares(self.config, self.state, self.counters, self._tally)
         return self.supply.take(self.state, self.counters)

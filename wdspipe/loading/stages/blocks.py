@@ -1,4 +1,8 @@
-"""Opening a block: it is read, prepared and packed into rows, for the first time or once more after a resume."""
+"""Opening a block: it is prepared and packed into rows, which depend on it alone, so a resume can redo them."""
+
+from collections.abc import Hashable, Iterator
+
+from xxhash import xxh3_64_intdigest
 
 from wdspipe.errors import BadSample, DataError, Skip, StateError
 from wdspipe.loading.config import LoaderConfig
@@ -6,10 +10,10 @@ from wdspipe.loading.counters import Counters
 from wdspipe.loading.plans.blocks import Backlog, Block
 from wdspipe.loading.plans.fetching import BlockContents, fetcher_of
 from wdspipe.loading.plans.plan import Plan
-from wdspipe.loading.shuffling import seed_of
-from wdspipe.loading.stages.pack import digest_of_rows, pack_rows, shuffle_block
+from wdspipe.loading.shuffling import seed_of, shuffled
 from wdspipe.loading.stages.prepare import RowPiece, TaskSteps, describe_skip
 from wdspipe.shards.tar.unread import stored_bytes
+from wdspipe.tasks.packing import pack_all
 
 Rows = list[list[RowPiece]]
 
@@ -60,7 +64,10 @@ class BlockPacker:
         if not self._config.shuffle:
             return pack_rows(pieces, self.steps, None)
         seed = seed_of(self._config.seed, self.steps.number, block.start, block.offset)
-        pieces = shuffle_block(pieces, block, self.plan, seed)
+        pieces = [pieces[i] for i in shuffled(len(pieces), seed).tolist()]
+        if self.plan.group > 1:  # Neighbours that were read together are also spread out.
+            by_slot = {piece.slot: piece for piece in pieces}
+            pieces = [by_slot[slot] for slot in self.plan.spread(block, list(by_slot))]
         # Samples that share rows with other sources are packed once they have been mixed.
         return [[piece] for piece in pieces] if self._shares_rows else pack_rows(pieces, self.steps, seed)
 
@@ -124,3 +131,45 @@ def strike(block: Block, pieces: list[RowPiece]) -> None:
             block.cuts[piece.slot] = piece.stop
         elif piece.start:
             block.cuts.pop(piece.slot, None)
+
+
+def pack_rows(pieces: list[RowPiece], steps: TaskSteps, seed: int | None) -> Rows:
+    """Rows that each hold one bucket's pieces. `seed` is None for the order given."""
+    task, capacity = steps.task, steps.task.max_length
+    if capacity is None:
+        return [[piece] for piece in pieces]
+    buckets: dict[Hashable, list[RowPiece]] = {}
+    for piece in pieces:
+        buckets.setdefault(piece.bucket, []).append(piece)
+    if task.splits:
+        return [row for alike in buckets.values() for row in _fill(alike, steps, capacity)]
+    rows: Rows = []
+    for alike in buckets.values():
+        costs = [] if task.max_cost is None else [piece.cost(task) for piece in alike]
+        packed = pack_all([piece.length for piece in alike], capacity, costs, task.max_cost, in_order=seed is None)
+        rows += ([alike[i] for i in sorted(row)] for row in packed)
+    # Tight packing leaves the rows in order of length.
+    return rows if seed is None else [rows[i] for i in shuffled(len(rows), seed_of(seed)).tolist()]
+
+
+def digest_of_rows(rows: Rows) -> int:
+    packing = [[(piece.slot, piece.key, piece.length) for piece in row] for row in rows]
+    return xxh3_64_intdigest(ascii(packing).encode()) >> 16  # Any JSON reader keeps 48 bits.
+
+
+def _fill(pieces: list[RowPiece], steps: TaskSteps, capacity: int) -> Iterator[list[RowPiece]]:
+    """Full rows, but for the last: what overhangs a row begins the next."""
+    row: list[RowPiece] = []
+    room = capacity
+    for piece in pieces:
+        while piece.length > room:
+            head, piece = steps.split(piece, room)
+            yield [*row, head]
+            row, room = [], capacity
+        row.append(piece)
+        room -= piece.length
+        if room == 0:
+            yield row
+            row, room = [], capacity
+    if row:
+        yield row

@@ -7,7 +7,7 @@ same kind, and none knows what the others have read. A run whose shares stray th
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate, cycle, islice
@@ -22,7 +22,7 @@ from wdspipe.loading.planning import first_backlog
 from wdspipe.loading.positions import RankLayout, RankState, ReaderState, SourceRecord, SourceState
 from wdspipe.loading.ranks import Tally
 from wdspipe.loading.shuffling import seed_of, spread
-from wdspipe.loading.stages.rows import PackedRow, SourceRows
+from wdspipe.loading.stages.rows import SourceRows
 from wdspipe.tasks.packing import pack_all
 
 _CHECKED_EVERY = 16
@@ -60,19 +60,19 @@ def measure_rows(config: LoaderConfig, records: Sequence[SourceRecord]) -> None:
     """Give the sources their `row_size`, if kinds of batch must be weighed. Every rank measures the same samples."""
     if len(config.kinds) == 1:
         return
-    unmeasured = [
-        [
-            place
-            for place in kind
-            if config.rows_vary(place) and (config.shares_rows[place] or not records[place].row_size)
-        ]
+
+    def is_wanted(place: int) -> bool:
+        rows_vary = config.mix_by == "tokens" or config.sources[place].task.max_length is not None
+        return rows_vary and (config.shares_rows[place] or not records[place].row_size)
+
+    # All are begun before any is measured, so that remote sources wait for their first blocks together.
+    begun = [
+        [_begin(config, place, records[place]) for place in kind if is_wanted(place)]
         for kind in config.kinds
         if not all(records[place].row_size for place in kind)
     ]
-    # All are begun before any is measured, so that remote sources wait for their first blocks together.
-    begun = [[_begin(config, place, records[place]) for place in kind] for kind in unmeasured if kind]
     portions = config.weights.portions()
-    for sources in begun:
+    for sources in filter(None, begun):
         measured = {}
         for source in sources:
             with closing(source):
@@ -137,25 +137,18 @@ class _Measured(NamedTuple):
     cost: int
 
 
-def _measured_rows(source: SourceRows, loaded_samples: float) -> Iterator[tuple[PackedRow, _Measured]]:
-    """Loading is dear, so after the first samples it goes on only if some were lost to it."""
-    counters, has_failures = Counters(), False
-    while (row := source.draw(counters)) is not None:
-        length, cost = sum(piece.length for piece in row.pieces), row.pieces[0].cost(source.task)
-        if has_failures or loaded_samples > 0:
-            source.load(row)
-            has_failures = has_failures or bool(row.failed)
-        loaded_samples -= len(row.pieces)
-        yield row, _Measured(source.size_of(row.pieces if row.loaded is None else row.loaded), length, cost)
-
-
 def _measure(source: SourceRows, portion: float, shares_rows: bool) -> list[_Measured]:
     """It takes whole blocks, until the mean is sure enough."""
     rows: list[_Measured] = []
-    pieces = 0
-    for row, measured in _measured_rows(source, _LOADED_SAMPLES * portion):
+    pieces, counters, has_failures = 0, Counters(), False
+    while (row := source.draw(counters)) is not None:
+        length, cost = sum(piece.length for piece in row.pieces), row.pieces[0].cost(source.task)
+        # Loading is dear, so after the first samples it goes on only if some were lost to it.
+        if has_failures or pieces < _LOADED_SAMPLES * portion:
+            source.load(row)
+            has_failures = has_failures or bool(row.failed)
         if row.loaded != [] or shares_rows:  # A row that loses all its samples takes no place in a batch.
-            rows.append(measured)
+            rows.append(_Measured(source.size_of(row.pieces if row.loaded is None else row.loaded), length, cost))
         pieces += len(row.pieces)
         if row.number + 1 < row.block_rows:
             continue

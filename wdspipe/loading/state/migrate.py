@@ -18,8 +18,7 @@ from wdspipe.loading.planning import make_plans
 from wdspipe.loading.plans.blocks import Backlog
 from wdspipe.loading.plans.plan import Plan
 from wdspipe.loading.positions import About, SourceState
-from wdspipe.loading.stages.blocks import BlockPacker, strike
-from wdspipe.loading.stages.pack import digest_of_rows
+from wdspipe.loading.stages.blocks import BlockPacker, digest_of_rows, strike
 from wdspipe.loading.state.changes import source_differences
 from wdspipe.loading.state.stored import Saved, State, describe_sources
 

@@ -10,11 +10,10 @@ from typing import Any
 from wdspipe.loading.catalog import Catalog
 from wdspipe.loading.config import LoaderConfig
 from wdspipe.loading.counters import Counters
-from wdspipe.loading.epochs import Epochs
 from wdspipe.loading.locate import pin_sources
 from wdspipe.loading.plans.blocks import Backlog, Block, Stretches
 from wdspipe.loading.plans.plan import IndexedPlan, Plan, StreamedPlan
-from wdspipe.loading.positions import About, RankLayout, RankState, ReaderState, SourceRecord, SourceState
+from wdspipe.loading.positions import About, Epochs, RankLayout, RankState, ReaderState, SourceRecord, SourceState
 
 VERSION = 3
 
