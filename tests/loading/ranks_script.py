@@ -118,7 +118,7 @@ def with_outage():
 
 def with_an_index_on_one_rank():
     """As where a store's shards were indexed into one machine's cache. Rank 0 comes first, and rank 1 must notice."""
-    no_listing = mock.patch("wdspipe.shards.finding.locator.folder_listing", return_value={})
+    no_listing = mock.patch("wdspipe.shards.finding.locate.folder_listing", return_value={})
     with no_listing if dist.get_rank() else nullcontext():
         loader = load("single", rank=dist.get_rank(), world_size=2, uneven="allow")
     first = [] if dist.get_rank() else list(loader)

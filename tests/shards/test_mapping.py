@@ -13,8 +13,7 @@ from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.processes import HERE, Work
 from wdspipe.shards.finding.build_index import index_shards
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.mapping import map_shards
-from wdspipe.shards.receipts import LocalFolder, Receipts
+from wdspipe.shards.mapping import LocalFolder, Receipts, map_shards
 from wdspipe.shards.visits import stretches
 
 

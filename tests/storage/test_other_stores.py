@@ -12,7 +12,7 @@ from tests.loading.kit import Numbers, keys_of, make_shards
 from wdspipe.errors import DeniedError
 from wdspipe.shards.finding.build_index import index_shards
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.listings import cached_index_folder
+from wdspipe.shards.manifest import cached_index_folder
 from wdspipe.storage import urls
 
 

@@ -11,8 +11,7 @@ from PIL import Image, ImageOps
 
 from wdspipe.errors import BadSample, DataError, DeniedError, NotFoundError, check_choice
 from wdspipe.media.decoding import decode_pil, opened
-from wdspipe.shards.listings import folder_listing
-from wdspipe.shards.manifest import HIDDEN, MANIFEST, SIDES, SPLIT_MANIFEST, is_appending
+from wdspipe.shards.manifest import HIDDEN, MANIFEST, SIDES, SPLIT_MANIFEST, folder_listing, is_appending
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
 

@@ -19,7 +19,7 @@ from wdspipe.inspect.shown import RegionReader, readable, shown_size, shown_text
 from wdspipe.processes import Work
 from wdspipe.samples.members import KIND, sample_size
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.receipts import digest_of
+from wdspipe.shards.mapping import digest_of
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.visits import Visit
 

@@ -14,8 +14,7 @@ from wdspipe.ground.grounding import Grounded, grounded
 from wdspipe.processes import HERE, ShowProgress, Work
 from wdspipe.samples.captioned import MOST_UNUSABLE, captioned
 from wdspipe.shards.manifest import HIDDEN, Entry
-from wdspipe.shards.mapping import map_shards
-from wdspipe.shards.receipts import Receipts, choice_digest, digest_of
+from wdspipe.shards.mapping import Receipts, choice_digest, digest_of, map_shards
 from wdspipe.shards.shard import Damage, Shard
 from wdspipe.shards.tar.writer import SHARD_BYTES, shard_name, stored_key
 from wdspipe.shards.visits import Visit, stretches

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from wdspipe.processes import Work
-from wdspipe.shards.mapping import map_shards
+from wdspipe.shards.mapping import LocalFolder, Receipts, choice_digest, digest_of, map_shards
 from wdspipe.shards.reading import nothing_readable
-from wdspipe.shards.receipts import LocalFolder, Receipts, choice_digest, digest_of
 from wdspipe.shards.shard import MISSING_SHARD, Damage, Shard
 from wdspipe.shards.stamps import Stamp, completed, stamp_of
 from wdspipe.shards.visits import Stretch, Visit

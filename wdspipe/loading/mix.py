@@ -14,7 +14,7 @@ import numpy as np
 
 from wdspipe.errors import NotFoundError, UsageError, import_named
 from wdspipe.samples.transforms import Transform
-from wdspipe.shards.finding.locator import resolve_entry
+from wdspipe.shards.finding.locate import resolve_entry
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
 from wdspipe.tasks.options import with_options

@@ -24,7 +24,7 @@ from wdspipe.predict.ranks import launched_ranks
 from wdspipe.processes import HERE, ShowProgress, Work
 from wdspipe.shards import mapping
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.receipts import LocalFolder, Receipt, Receipts, choice_digest, digest_of
+from wdspipe.shards.mapping import LocalFolder, Receipt, Receipts, choice_digest, digest_of
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.visits import Stretch, stretches
 from wdspipe.storage import urls

@@ -17,7 +17,7 @@ from wdspipe.inspect.training import load_processor
 from wdspipe.media.geometry import View
 from wdspipe.predict.models import load_model, version_of
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.receipts import digest_of
+from wdspipe.shards.mapping import digest_of
 from wdspipe.tasks.items import Tokenized
 from wdspipe.tasks.models.checking import check_packing
 from wdspipe.tasks.models.task import ModelInputs

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal, TypeAlias
 
 from wdspipe.errors import DataError, StorageError
-from wdspipe.shards.finding.locator import is_shard_name
+from wdspipe.shards.finding.locate import is_shard_name
 from wdspipe.shards.shard import READ_FAILED, Damage, Found, Members, RawSample, Shard
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from xxhash import xxh3_128
 
 from wdspipe.errors import UsageError, check_choice, check_count
-from wdspipe.shards.finding.locator import TAR_NAME
+from wdspipe.shards.finding.locate import TAR_NAME
 from wdspipe.shards.writing.jobs import flag
 from wdspipe.sources.box_formats import BOX_FORMATS
 from wdspipe.storage.access import Storage

@@ -10,8 +10,7 @@ from wdspipe.cli.printing import counted, counting, format_bytes, plain, print_j
 from wdspipe.errors import DataError, UsageError
 from wdspipe.inspect.choosing import Filter, passing
 from wdspipe.inspect.extraction import extract_samples
-from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.finding.locator import TAR_NAME
+from wdspipe.shards.finding.locate import TAR_NAME, locate
 from wdspipe.shards.manifest import MANIFEST
 from wdspipe.shards.reading import warn
 from wdspipe.shards.shard import Damage

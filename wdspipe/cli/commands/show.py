@@ -21,8 +21,7 @@ from wdspipe.inspect.values import bounded_json, decode_member, in_brief
 from wdspipe.samples.members import members, size_of
 from wdspipe.samples.regions import Region
 from wdspipe.samples.sample import Sample
-from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.finding.locator import TAR_NAME
+from wdspipe.shards.finding.locate import TAR_NAME, locate
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 

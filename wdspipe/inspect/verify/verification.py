@@ -19,10 +19,8 @@ from wdspipe.inspect.verify.findings import Finding, Findings
 from wdspipe.inspect.verify.shard_checks import Checked, check_shard, fingerprint_in, usual_fields
 from wdspipe.processes import HERE, Work
 from wdspipe.shards.class_folders import ClassShard
-from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.finding.locator import is_shard_name
-from wdspipe.shards.listings import is_our_folder
-from wdspipe.shards.manifest import SIDES
+from wdspipe.shards.finding.locate import is_shard_name, locate
+from wdspipe.shards.manifest import SIDES, is_our_folder
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Damage, Shard

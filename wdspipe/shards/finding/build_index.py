@@ -17,8 +17,16 @@ from filelock import FileLock
 from wdspipe.errors import NotFoundError, StorageError
 from wdspipe.processes import HERE, Work
 from wdspipe.shards.finding.key_table import FEW_SHARDS, write_key_table
-from wdspipe.shards.listings import cached_index_folder, listed_in, read_manifest, writable_index_folder
-from wdspipe.shards.manifest import HIDDEN, MANIFEST, Entry, Manifest
+from wdspipe.shards.manifest import (
+    HIDDEN,
+    MANIFEST,
+    Entry,
+    Manifest,
+    cached_index_folder,
+    listed_in,
+    read_manifest,
+    writable_index_folder,
+)
 from wdspipe.shards.mapping import map_shards
 from wdspipe.shards.shard import Damage, Shard
 from wdspipe.shards.tar.index import SUFFIX

@@ -8,8 +8,7 @@ import numpy as np
 
 from wdspipe.errors import UsageError, check_count
 from wdspipe.shards.class_folders import ClassShard
-from wdspipe.shards.listings import read_manifest
-from wdspipe.shards.manifest import Entry, Manifest
+from wdspipe.shards.manifest import Entry, Manifest, read_manifest
 from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Shard
 from wdspipe.storage import urls

@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from wdspipe.errors import DeniedError, NotFoundError
-from wdspipe.shards.listings import cached_index_folder, folder_listing, writable_index_folder
-from wdspipe.shards.manifest import HIDDEN
+from wdspipe.shards.manifest import HIDDEN, cached_index_folder, folder_listing, writable_index_folder
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.tar import index
 from wdspipe.storage import urls

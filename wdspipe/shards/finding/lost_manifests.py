@@ -10,8 +10,7 @@ from contextlib import suppress
 
 from wdspipe.errors import DataError, StorageError
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.listings import folder_listing, has_index
-from wdspipe.shards.manifest import CONVERSION, HIDDEN, MANIFEST, SIDES
+from wdspipe.shards.manifest import CONVERSION, HIDDEN, MANIFEST, SIDES, folder_listing, has_index
 from wdspipe.shards.shard import Shard
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage

@@ -11,9 +11,9 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise, starmap
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from wdspipe import limits
 from wdspipe.errors import BadSample, DataError, require
@@ -23,9 +23,11 @@ from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
 from wdspipe.shards.tables.mds_encodings import column_type, decode_value
 from wdspipe.shards.tables.roles import Schema
 from wdspipe.shards.tables.shard import AsStored, CorruptShard, MemberMap, TableShard
+from wdspipe.shards.window import forward, read_in_pieces
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.spans import SPARE_SHARE, ByteSpan, ReadRange, held
+from wdspipe.storage.streams import Pieces, stream_of
 
 _ARROW_CODECS = {"br": "brotli", "snappy": "snappy"}
 """These have no signature to tell them by, and are unpacked whole."""
@@ -74,7 +76,7 @@ class MdsShard(TableShard):
         last = next(filter(wanted, reversed(range(count))), None)
         if last is not None:
             with self._open() as stream:
-                read = _forward(stream)
+                read = forward(stream)
                 offsets = self._offsets(read, last)
                 for position in filter(wanted, range(last + 1)):
                     yield position, self._row(position, offsets[position], offsets[position + 1], read, members)
@@ -162,7 +164,7 @@ class MdsShard(TableShard):
             if self._listed.compression in _ARROW_CODECS:
                 yield io.BytesIO(self._unpack_whole(stored.read()))
             else:
-                yield decompressed(stored) if self._listed.compression else stored
+                yield stream_of(_until_broken(decompressed(stored))) if self._listed.compression else stored
 
     def _unpack_whole(self, data: bytes) -> bytes:
         codec, size = _ARROW_CODECS[str(self._listed.compression)], self._listed.unpacked_size
@@ -178,7 +180,7 @@ class MdsShard(TableShard):
         content = recent.get(self._token)
         if content is None:
             with self._open() as stream:
-                content = _forward(stream)(0, self._listed.unpacked_size)
+                content = read_in_pieces(stream.read, self._listed.unpacked_size)
             recent.put(self._token, content, len(content))
         return held(content, 0)
 
@@ -190,28 +192,10 @@ def _exactly(read: ReadRange, offset: int, size: int) -> bytes:
     return data
 
 
-def _forward(stream: BinaryIO) -> ReadRange:
-    """Reads at rising offsets from a stream that may not seek. They are short once it ends or breaks."""
-    reached, ended = 0, False
-
-    def chunks(size: int) -> Iterator[bytes]:
-        nonlocal reached, ended
-        with suppress(BrokenStream):
-            while size > 0 and not ended and (data := stream.read(min(size, _CHUNK_BYTES))):
-                reached, size = reached + len(data), size - len(data)
-                yield data
-        ended |= size > 0
-
-    def read(offset: int, size: int) -> bytes:
-        nonlocal reached
-        if stream.seekable():
-            stream.seek(offset)
-            return stream.read(size)
-        for _ in chunks(offset - reached):
-            pass
-        return b"".join(chunks(size)) if reached == offset else b""
-
-    return read
+def _until_broken(stream: BinaryIO) -> Pieces:
+    """So that a break costs only the samples that end after it."""
+    with suppress(BrokenStream):
+        yield from iter(partial(cast(io.BufferedReader, stream).read1, _CHUNK_BYTES), b"")
 
 
 def mds_shards(text: bytes, url: str, storage: Storage) -> list[Shard]:

@@ -15,8 +15,7 @@ from typing import BinaryIO, cast
 
 from wdspipe import limits
 from wdspipe.errors import OutageError, StorageError
-from wdspipe.shards.listings import cached_index_folder, writable_index_folder
-from wdspipe.shards.manifest import HIDDEN
+from wdspipe.shards.manifest import HIDDEN, cached_index_folder, writable_index_folder
 from wdspipe.shards.members import IMAGE_SUFFIXES
 from wdspipe.shards.shard import Damage, Members, RawSample, Shard, Wanted
 from wdspipe.shards.tar import index

@@ -16,9 +16,8 @@ from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.members import json_of, members
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.class_folders import is_image_name, walk_files
-from wdspipe.shards.finding.locator import TAR_NAME
-from wdspipe.shards.listings import is_our_folder
-from wdspipe.shards.manifest import HIDDEN
+from wdspipe.shards.finding.locate import TAR_NAME
+from wdspipe.shards.manifest import HIDDEN, is_our_folder
 from wdspipe.shards.members import IMAGE_SUFFIXES, is_video_name, video_described_by
 from wdspipe.shards.selection import is_selection
 from wdspipe.shards.shard import RawSample, Shard

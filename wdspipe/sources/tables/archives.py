@@ -21,7 +21,7 @@ from wdspipe import limits
 from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.shards.class_folders import is_visible
 from wdspipe.shards.compression import BrokenStream, decompressed
-from wdspipe.shards.finding.locator import TAR_NAME
+from wdspipe.shards.finding.locate import TAR_NAME
 from wdspipe.shards.tables.roles import IMAGE_FILES, items_in, match
 from wdspipe.sources.annotated.coco import Coco
 from wdspipe.sources.base import Record, Rejected, digest_of, is_archive

@@ -9,8 +9,7 @@ from typing import ClassVar
 from wdspipe.errors import UsageError
 from wdspipe.samples.dialects.media import video_fields
 from wdspipe.samples.members import refuse_media
-from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.finding.locator import MDS_NAME, PARQUET_NAME
+from wdspipe.shards.finding.locate import MDS_NAME, PARQUET_NAME, locate
 from wdspipe.shards.members import IMAGE_SUFFIXES
 from wdspipe.shards.reading import find_holes
 from wdspipe.shards.selection import SelectedShard
