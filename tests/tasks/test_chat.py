@@ -4,8 +4,7 @@ import pytest
 
 from tests.models.kit import batch_of, conversation, learned_text, task_of
 from wdspipe.tasks.chat import Chat, Message
-from wdspipe.tasks.encoding import learned
-from wdspipe.tasks.vocabulary import Vocabulary
+from wdspipe.tasks.encoding import Vocabulary, learned
 
 CODE = "    y = x + 1\n    return y\n"
 

@@ -6,7 +6,7 @@ import torch
 import wdspipe
 from tests.flamingo import sets
 from wdspipe.tasks import encoding
-from wdspipe.tasks.vocabulary import Vocabulary
+from wdspipe.tasks.encoding import Vocabulary
 
 
 def stream_of(batches):

@@ -14,8 +14,8 @@ from wdspipe.flamingo.epochs import DataInfo, TrainerLoader, epoch_batches
 from wdspipe.loading.ranks import is_distributed
 from wdspipe.media.transform import ImageProcessor
 from wdspipe.samples.markers import FLAMINGO_MARKERS, IMAGE
+from wdspipe.tasks.encoding import ADD_MARKERS, added_tokens
 from wdspipe.tasks.tokens.interleaved import ADD_FLAMINGO_MARKERS
-from wdspipe.tasks.vocabulary import ADD_MARKERS, added_tokens
 
 logger = logging.getLogger("wdspipe")
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -85,11 +85,28 @@ class Augment:
             else:
                 notes.append("crop withheld")
         factors = [1 + self.color * (2 * draw - 1) for draw in colours] if self.color else []
-        recolouring = _Recolouring(factors, self.pixels, int(seed * 2**53), leeway.key)
-        return AlteredImage(image, view, recolouring), notes
+        return AlteredImage(image, view, partial(self._recoloured, factors, int(seed * 2**53), leeway.key)), notes
 
     def settings(self) -> dict[str, Any]:
         return {"crop": self.crop, "flip": self.flip, "color": self.color, "pixels": self._pixels_fingerprint}
+
+    def _recoloured(self, factors: list[float], seed: int, key: str, pixels: Pixels) -> Pixels:
+        """Our change of colours, by the factors of brightness, contrast and saturation, and then the user's."""
+        if factors:
+            pixels = _jittered(pixels, *factors)
+        if self.pixels is None:
+            return pixels
+        image = Image.fromarray(pixels)
+        try:
+            given = self.pixels(image, np.random.default_rng(seed))
+        except Skip:
+            raise
+        except Exception as error:
+            raise users_fault(self.pixels, key, error) from error
+        changed = np.asarray(given.convert("RGB") if isinstance(given, Image.Image) else given)
+        if (changed.shape, changed.dtype) != (pixels.shape, pixels.dtype):
+            raise UsageError(f"pixels must give an image of the same size, and for sample {key!r} gave {given!r:.80}")
+        return changed
 
     @cached_property
     def _pixels_fingerprint(self) -> str | None:
@@ -126,35 +143,6 @@ def _shows(view: View, corners: Boxes) -> bool:
     """Whether it has all of them whole, to within the rounding of a pixel."""
     moved = view.move_points(corners.clip(0, 1).reshape(-1, 2))
     return bool((abs(moved - 0.5) * view.size <= np.divide(view.size, 2) + 1).all())
-
-
-@dataclass(frozen=True)
-class _Recolouring:
-    """Our change of colours, by the factors of brightness, contrast and saturation, and then the user's."""
-
-    factors: list[float]
-    function: Callable[[Image.Image, np.random.Generator], Any] | None
-    seed: int
-    key: str
-
-    def __call__(self, pixels: Pixels) -> Pixels:
-        if self.factors:
-            pixels = _jittered(pixels, *self.factors)
-        if self.function is None:
-            return pixels
-        image = Image.fromarray(pixels)
-        try:
-            given = self.function(image, np.random.default_rng(self.seed))
-        except Skip:
-            raise
-        except Exception as error:
-            raise users_fault(self.function, self.key, error) from error
-        changed = np.asarray(given.convert("RGB") if isinstance(given, Image.Image) else given)
-        if (changed.shape, changed.dtype) != (pixels.shape, pixels.dtype):
-            raise UsageError(
-                f"pixels must give an image of the same size, and for sample {self.key!r} gave {given!r:.80}"
-            )
-        return changed
 
 
 def _jittered(pixels: Pixels, brightness: float, contrast: float, saturation: float) -> Pixels:

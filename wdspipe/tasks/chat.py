@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from wdspipe.errors import BadSample
-from wdspipe.tasks.encoding import BREAK, END_OF_LEARNED, LEARNED, learned
-from wdspipe.tasks.vocabulary import Vocabulary
+from wdspipe.tasks.encoding import BREAK, END_OF_LEARNED, LEARNED, Vocabulary, learned
 
 _ANSWER = f"{LEARNED}[^{END_OF_LEARNED}]*{END_OF_LEARNED}"
 _REASONED = re.compile(r"(<think>\s*)(.*?)(</think>\s*)", re.DOTALL)

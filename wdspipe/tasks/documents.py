@@ -41,18 +41,12 @@ def chatgpt_document(document: dict[str, Any], most_images: int) -> Document:
     return Document(texts, dict(enumerate(images, 1)), len(pieces) // 2)
 
 
-def mmc4_document(document: dict[str, Any], most_images: int, least_similarity: float) -> Document:
-    matches = list(match_images(document, least_similarity).items())
-    texts = [checked_text(text, "a sentence") for text in document["text_list"]]
-    return Document(texts, dict(matches[:most_images]), len(document["image_info"]))
-
-
 def solver() -> ModuleType:
     return require("scipy.optimize", extra="interleaved", purpose="matching images to sentences")
 
 
-def match_images(document: dict[str, Any], least_similarity: float) -> dict[int, Any]:
-    """Sentence numbers, rising, with their images in base64: one to one, for the highest total similarity.
+def mmc4_document(document: dict[str, Any], most_images: int, least_similarity: float) -> Document:
+    """Images are matched with sentences one to one, for the highest total similarity.
 
     Images that were never downloaded take no part, so they keep no sentence from another.
     """
@@ -64,11 +58,13 @@ def match_images(document: dict[str, Any], least_similarity: float) -> dict[int,
         raise BadSample("bad document", detail) from None
     present = [number for number, image in enumerate(images) if image]
     rows, sentences = solver().linear_sum_assignment(similarity[present], maximize=True)
-    return {
-        sentence: images[present[row]]
+    matches = [
+        (sentence, images[present[row]])
         for sentence, row in sorted(zip(sentences.tolist(), rows.tolist(), strict=True))
         if similarity[present[row], sentence] >= least_similarity
-    }
+    ]
+    texts = [checked_text(text, "a sentence") for text in document["text_list"]]
+    return Document(texts, dict(matches[:most_images]), len(images))
 
 
 def _similarity(document: dict[str, Any]) -> NDArray[np.float64]:

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
 from wdspipe.tasks.chat import Chat, Message
-from wdspipe.tasks.encoding import BREAK
+from wdspipe.tasks.encoding import BREAK, Vocabulary
 from wdspipe.tasks.items import IMAGES, VIDEOS, ImageBlock, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch, model_batch
 from wdspipe.tasks.models.isolation import Isolation, with_three_axes
 from wdspipe.tasks.models.video import Video, VideoVision
 from wdspipe.tasks.models.vision import Vision
 from wdspipe.tasks.rows import Layout, Rows
-from wdspipe.tasks.vocabulary import Vocabulary
 
 
 class Family:

@@ -24,10 +24,10 @@ from wdspipe.media.medium import Plan
 from wdspipe.media.normalization import Normalization
 from wdspipe.media.timeline import Numbers, Timeline
 from wdspipe.media.video import StoredVideo, check_sampling
+from wdspipe.tasks.encoding import added_tokens
 from wdspipe.tasks.items import IMAGES, VIDEOS, ImageBlock, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch, entries_of
 from wdspipe.tasks.models.vision import Vision, pillow_filter
-from wdspipe.tasks.vocabulary import added_tokens
 
 _SMALLEST = Timeline((64, 64), np.array([0, 0.5]), 1, 2)
 

@@ -20,10 +20,9 @@ from wdspipe.media.image import AlteredImage
 from wdspipe.media.medium import Medium, Plan
 from wdspipe.media.normalization import Normalization
 from wdspipe.media.rendering import BLACK, Colour
-from wdspipe.tasks.encoding import encode
+from wdspipe.tasks.encoding import Vocabulary, added_tokens, encode
 from wdspipe.tasks.items import IMAGES, Ids, ImageBlock, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch, entries_of
-from wdspipe.tasks.vocabulary import Vocabulary, added_tokens
 
 
 class Vision(ABC):

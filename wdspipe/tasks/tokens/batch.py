@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from wdspipe.media.transform import ImageProcessor, as_route
 from wdspipe.samples import markers
 from wdspipe.tasks.batches import TokenBatch
-from wdspipe.tasks.encoding import Guard
+from wdspipe.tasks.encoding import Guard, Vocabulary
 from wdspipe.tasks.items import Ids, Tokenized, TokenTask
 from wdspipe.tasks.rows import NO_LABEL, Layout, Rows
-from wdspipe.tasks.vocabulary import Vocabulary
 
 Result = TypeVar("Result", bound=TokenBatch)
 

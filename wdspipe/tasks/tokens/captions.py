@@ -17,11 +17,10 @@ from wdspipe.samples.members import IMAGE_MEMBERS
 from wdspipe.samples.sample import as_sample, caption_of
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
-from wdspipe.tasks.encoding import encode, learned, shortened
+from wdspipe.tasks.encoding import Vocabulary, encode, learned, shortened
 from wdspipe.tasks.items import Tokenized
 from wdspipe.tasks.task import attributes
 from wdspipe.tasks.tokens.batch import ImageTokenTask
-from wdspipe.tasks.vocabulary import Vocabulary
 
 
 @dataclass(eq=False, repr=False)

@@ -38,7 +38,7 @@ class _Instruction(Tokenized):
 
     image: StoredImage | Path
     seed: int
-    text: str
+    words: str
 
 
 class Instructions(Captions):
@@ -99,13 +99,13 @@ class Instructions(Captions):
         groups = [boxes[list(map("AB".index, group))] for group in RULES[name].groups[number].split()]
         seed = int(rng.random() * 2**53)
         return _Instruction(
-            item.key, item.ids, item.learned, notes, groups=groups, image=self._image(sample), seed=seed, text=text
+            item.key, item.ids, item.learned, notes, groups=groups, image=self._image(sample), seed=seed, words=text
         )
 
     def load(self, item: Tokenized) -> Tokenized:
         assert isinstance(item, _Instruction)
         image = _read_image(item.image) if isinstance(item.image, Path) else item.image
-        leeway = partial(leeway_under, item.key, item.text, np.concatenate(item.groups))
+        leeway = partial(leeway_under, item.key, item.words, np.concatenate(item.groups))
         plan = self._images.plan(image, np.random.default_rng(item.seed), leeway, has_regions=True)
         groups = [plan.region_view.move(group) for group in item.groups]
         if not all(has_area(group).all() for group in groups):

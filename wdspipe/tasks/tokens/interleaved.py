@@ -1,7 +1,7 @@
 """`Interleaved`: OpenFlamingo's rows, from captions or from documents with images between their sentences."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,10 @@ from wdspipe.samples.sample import Sample, as_sample, caption_of
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.documents import chatgpt_document, mmc4_document
-from wdspipe.tasks.encoding import BREAK, encode, learned
+from wdspipe.tasks.encoding import BREAK, Vocabulary, encode, learned
 from wdspipe.tasks.items import Tokenized
+from wdspipe.tasks.task import attributes
 from wdspipe.tasks.tokens.batch import ImageTokenTask
-from wdspipe.tasks.vocabulary import Vocabulary
 
 ADD_FLAMINGO_MARKERS = (
     f'call tokenizer.add_special_tokens({{"additional_special_tokens": ["{END_OF_CHUNK}", "{FLAMINGO_IMAGE}"], '
@@ -39,6 +39,7 @@ class InterleavedBatch(TokenBatch):
     max_images: int
 
 
+@dataclass(eq=False, repr=False)
 class Interleaved(ImageTokenTask[InterleavedBatch]):
     """One sample to a row, with `<image>` where each image belongs. Images are in the order of their markers.
 
@@ -59,29 +60,26 @@ class Interleaved(ImageTokenTask[InterleavedBatch]):
 
     members = IMAGE_MEMBERS | {"txt", "json"}
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        max_length: int | None = None,
-        max_images: int = 6,
-        images: ImageProcessor | None = None,
-        *,
-        min_images: int = 1,
-        min_similarity: float = 0.24,
-    ) -> None:
-        vocabulary = Vocabulary(tokenizer, FLAMINGO_MARKERS, ADD_FLAMINGO_MARKERS, needs_pad=False)
-        super().__init__(vocabulary, images)
-        self._opening = vocabulary.bos_text + BREAK if tokenizer("a")["input_ids"][0] == vocabulary.bos else ""
+    tokenizer: Any
+    max_length: int | None = None
+    max_images: int = 6
+    images: ImageProcessor | None = None
+    _: KW_ONLY
+    min_images: int = 1
+    min_similarity: float = 0.24
+
+    def __post_init__(self) -> None:
+        self._length, self.max_length = self.max_length, None  # Or the loader would pack the rows.
+        vocabulary = Vocabulary(self.tokenizer, FLAMINGO_MARKERS, ADD_FLAMINGO_MARKERS, needs_pad=False)
+        super().__init__(vocabulary, self.images)
+        self._opening = vocabulary.bos_text + BREAK if self.tokenizer("a")["input_ids"][0] == vocabulary.bos else ""
         self._closing = [vocabulary.marker_ids[END_OF_CHUNK], vocabulary.eos]
-        if max_length is not None:
-            check_count("to hold a word beside its markers, max_length", max_length, least=bool(self._opening) + 4)
-        check_count("min_images", min_images)
-        check_count("max_images", max_images)
-        if min_images > max_images:
-            raise UsageError(f"no document can have at least {min_images} and at most {max_images} images")
-        self._length = max_length
-        self._min_images, self._max_images = int(min_images), int(max_images)
-        self._min_similarity = float(min_similarity)
+        if self._length is not None:
+            check_count("to hold a word beside its markers, max_length", self._length, least=bool(self._opening) + 4)
+        check_count("min_images", self.min_images)
+        check_count("max_images", self.max_images)
+        if self.min_images > self.max_images:
+            raise UsageError(f"no document can have at least {self.min_images} and at most {self.max_images} images")
 
     def prepare(self, sample: RawSample, rng: np.random.Generator) -> Tokenized:
         sample = as_sample(sample)
@@ -92,7 +90,7 @@ class Interleaved(ImageTokenTask[InterleavedBatch]):
     def collate(self, rows: list[list[Tokenized]]) -> InterleavedBatch:
         has_documents = not all(item.learned[0] for (item,) in rows)  # Only a caption is learned from its start.
         batch = self._batch(rows, self._length or (_DOCUMENT_TOKENS if has_documents else _CAPTION_TOKENS))
-        return InterleavedBatch(**vars(batch), max_images=self._max_images if has_documents else 1)
+        return InterleavedBatch(**vars(batch), max_images=self.max_images if has_documents else 1)
 
     def to_floats(self, batch: InterleavedBatch) -> InterleavedBatch:
         """The padding is added here, so that it is zero after normalising and is not sent to a device."""
@@ -102,17 +100,11 @@ class Interleaved(ImageTokenTask[InterleavedBatch]):
         return batch
 
     def batch_shape(self) -> Any:
-        return self._vocabulary.digest, self._length, self._max_images, self._images
+        return self._vocabulary.digest, self._length, self.max_images, self._images
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "tokenizer": self._vocabulary.digest,
-            "max_length": self._length,
-            "min_images": self._min_images,
-            "max_images": self._max_images,
-            "min_similarity": self._min_similarity,
-            **self._images.settings(),
-        }
+        tokens = {"tokenizer": self._vocabulary.digest, "max_length": self._length}
+        return tokens | attributes(self, "min_images", "max_images", "min_similarity") | self._images.settings()
 
     def _caption(self, sample: Sample) -> tuple[Tokenized, list[StoredImage]]:
         image = sample.only_image()
@@ -124,11 +116,11 @@ class Interleaved(ImageTokenTask[InterleavedBatch]):
     def _document(self, sample: Sample) -> tuple[Tokenized, list[StoredImage]]:
         document = sample.fields
         if "is_gpt" in document:
-            texts, images, offered = chatgpt_document(document, self._max_images)
+            texts, images, offered = chatgpt_document(document, self.max_images)
             cause, margins = f"its text names {len(images)}", " "
         elif isinstance(document.get("text_list"), list):
-            texts, images, offered = mmc4_document(document, self._max_images, self._min_similarity)
-            cause, margins = f"{len(images)} reach a similarity of {self._min_similarity}", None
+            texts, images, offered = mmc4_document(document, self.max_images, self.min_similarity)
+            cause, margins = f"{len(images)} reach a similarity of {self.min_similarity}", None
         else:
             raise BadSample("bad document", "the sample has no image, and its json has neither text_list nor is_gpt")
 
@@ -145,7 +137,7 @@ class Interleaved(ImageTokenTask[InterleavedBatch]):
         item.cut(self._length or _DOCUMENT_TOKENS)
         places = np.flatnonzero(item.ids == self._vocabulary.marker_ids[FLAMINGO_IMAGE])
         # A first marker in the last column leaves nothing to learn.
-        if len(places) < self._min_images or places[0] == len(item.ids) - 1:
+        if len(places) < self.min_images or places[0] == len(item.ids) - 1:
             raise Skip("too few images", cause)
         item.learned[: places[0] + 1] = False
         if offered > len(places):

@@ -10,10 +10,9 @@ from wdspipe.errors import check_count
 from wdspipe.samples.sample import caption_of
 from wdspipe.shards.shard import RawSample
 from wdspipe.tasks.batches import TokenBatch
-from wdspipe.tasks.encoding import Guard, encode_learned
+from wdspipe.tasks.encoding import Guard, Vocabulary, encode_learned
 from wdspipe.tasks.items import Tokenized, TokenTask
 from wdspipe.tasks.tokens.batch import token_batch
-from wdspipe.tasks.vocabulary import Vocabulary
 
 # A worker tokenizes a whole block at once. Unless the others can run that far ahead, they wait for it in turn.
 _PREFETCHED_TOKENS = 1 << 21

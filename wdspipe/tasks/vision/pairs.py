@@ -15,9 +15,8 @@ from wdspipe.media.transform import ImageProcessor, Images, Route, as_route
 from wdspipe.samples.leeway import leeway_of
 from wdspipe.samples.members import IMAGE_MEMBERS, member
 from wdspipe.samples.sample import Sample, caption_of
-from wdspipe.tasks.encoding import FORGED
+from wdspipe.tasks.encoding import FORGED, special_tokens, token_pattern, tokens_digest
 from wdspipe.tasks.vision.task import ImageBatch, ImageRow, ImageTask, stacked
-from wdspipe.tasks.vocabulary import special_tokens, token_pattern, tokens_digest
 
 Halves: TypeAlias = NDArray[np.float16]
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from wdspipe.errors import UsageError
+from wdspipe.tasks.encoding import added_tokens
 from wdspipe.tasks.models.families.general import General
 from wdspipe.tasks.models.families.measured import Called
 from wdspipe.tasks.models.families.one_frame import Florence2, Kosmos2, Llava, PaliGemma
 from wdspipe.tasks.models.families.qwen import Qwen
 from wdspipe.tasks.models.families.tiles import Idefics3, InternVL
 from wdspipe.tasks.models.family import Family
-from wdspipe.tasks.vocabulary import added_tokens
 
 # The last four share their image processors. LLaVA has no token of its own to be known by, so it comes last.
 FAMILIES: tuple[type[Family], ...] = (Idefics3, Qwen, InternVL, PaliGemma, Kosmos2, Florence2, Llava)

@@ -24,6 +24,7 @@ from wdspipe.media.geometry import Size, View
 from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium, Plan
 from wdspipe.media.timeline import Numbers, Timeline
+from wdspipe.tasks.encoding import added_tokens
 from wdspipe.tasks.items import IMAGES, VIDEOS, Ids, ImageBlock, PlacedImage, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.families.measured import AS_BYTES, Called, Measured, noise, padded, refusing
@@ -31,7 +32,6 @@ from wdspipe.tasks.models.family import Family, pixels_under
 from wdspipe.tasks.models.video import VideoVision
 from wdspipe.tasks.models.vision import sides
 from wdspipe.tasks.rows import Layout
-from wdspipe.tasks.vocabulary import added_tokens
 
 _PROBES = (300, 200), (40, 50), (1500, 300), (1200, 1600)
 _KNOWN_SIZES = 2048
