@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from wdspipe.tasks.batches import Batch, TokenBatch
-from wdspipe.tasks.rows import NO_LABEL
+from wdspipe.tasks.items import NO_LABEL
 
 _GETTERS = torch.overrides.get_default_nowrap_functions()
 _not_compiled: Any = getattr(torch, "_disable_dynamo", lambda function: function)

@@ -24,7 +24,7 @@ class Medium(ABC):
     """Something to look at, as it is stored. Making one costs nothing. What cannot be read raises `BadSample`.
 
     Attributes:
-        kind: the `type` of the part that places it in a turn, such as "image".
+        kind: "image" or "video".
         data: the stored bytes.
     """
 

@@ -140,20 +140,10 @@ class _Rows:
 
 def _typed(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """The processor tokenizes a text in one piece, so only a space can keep apart a token that data spells."""
-
-    def typed(part: Any) -> dict[str, str]:
-        is_text = isinstance(part, str)
-        return {"type": "text", "text": unmarked(part.replace(BREAK, " "))} if is_text else {"type": part.kind}
-
     turns = []
     for message in messages:
-        content: list[dict[str, str]] = []
-        for part in map(typed, message.parts):
-            if content and content[-1]["type"] == part["type"] == "text":  # A template may put space between parts.
-                content[-1]["text"] += part["text"]
-            elif part.get("text") != "" or len(message.parts) == 1:
-                content.append(part)
-        turns.append({"role": message.role, "content": content})
+        parts = [unmarked(part.replace(BREAK, " ")) if isinstance(part, str) else part for part in message.parts]
+        turns.append({"role": message.role, "content": message._replace(parts=parts).typed_parts()})
     return turns
 
 

@@ -18,12 +18,11 @@ from wdspipe.media.geometry import View
 from wdspipe.predict.models import load_model, version_of
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.mapping import digest_of
-from wdspipe.tasks.items import Tokenized
+from wdspipe.tasks.items import NO_LABEL, Tokenized
 from wdspipe.tasks.models.checking import check_packing
 from wdspipe.tasks.models.task import ModelInputs
 from wdspipe.tasks.options import build_task
 from wdspipe.tasks.packing import pack_all
-from wdspipe.tasks.rows import NO_LABEL
 
 
 class _Question(NamedTuple):

@@ -46,6 +46,21 @@ class Message(NamedTuple):
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
+    def joined(self) -> "Message":
+        """The message with exactly one text before each medium, and one after the last. A text may be empty."""
+        parts: list[Any] = [""]
+        for part in self.parts:
+            if isinstance(part, str):
+                parts[-1] += part
+            else:
+                parts += [part, ""]
+        return self._replace(parts=parts)
+
+    def typed_parts(self) -> list[dict[str, str]]:
+        """Its content as transformers takes it. Texts are joined, since a template may put space between parts."""
+        parts = [part for part in self.joined().parts if part != ""] or [""]
+        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts]
+
 
 def answered(*question: str | MediumPart, answer: str = "Yes") -> list[Message]:
     """One exchange that is no sample's, with which to try a template or a model."""
@@ -99,7 +114,7 @@ class Chat:
             messages, tools = _with_tools_listed(messages, tools), ()
         if self._as_words:
             messages = [one._replace(parts=[self._as_words.get(part, part) for part in one.parts]) for one in messages]
-        messages = [_with_texts_joined(message) for message in messages]
+        messages = [message.joined() for message in messages]
         text, answers = self._rendered(messages, tools)
 
         # White space around an answer belongs to it as far as the template keeps it. To see how far, compare with
@@ -137,7 +152,7 @@ class Chat:
         if self._reasoning_fields and message.role == "assistant" and (match := _REASONED.match(first)):
             message, reasoning = message._replace(parts=[first[match.end() :], *message.parts[1:]]), match[2].rstrip()
         role = "user" if message.role == "tool" and not self._knows_replies else message.role
-        content = _as_typed(message) if self._is_typed else self._as_text(message)
+        content = message.typed_parts() if self._is_typed else self._as_text(message)
         if reasoning and isinstance(content, list) and _REASONING_PART.search(self._template):
             return {"role": role, "content": [{"type": "thinking", "thinking": reasoning}, *content]}
         return {
@@ -185,7 +200,7 @@ class Chat:
 
     def _prints(self, part: MediumPart, token: str) -> bool:
         """Whether the template takes typed parts. One that was made for text alone fails, or prints the list."""
-        content = _as_typed(Message("user", [part, _PROBE]))
+        content = Message("user", [part, _PROBE]).typed_parts()
         try:
             text = self._by_template([{"role": "user", "content": content}], ())
         except (BadSample, TypeError, AttributeError):
@@ -193,27 +208,11 @@ class Chat:
         return _PROBE in text and "'type'" not in text and token in text
 
 
-def _as_typed(message: Message) -> list[dict[str, str]]:
-    parts = [part for part in message.parts if part != ""] or [""]
-    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts]
-
-
 def _with_tools_listed(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
     listed = "Tools:\n" + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     if messages[0].role == "system":
         return [Message("system", [*messages[0].parts, "\n\n" + listed]), *messages[1:]]
     return [Message("system", [listed]), *messages]
-
-
-def _with_texts_joined(message: Message) -> Message:
-    """The message with exactly one text before each medium, and one after the last. A text may be empty."""
-    parts: list[Any] = [""]
-    for part in message.parts:
-        if isinstance(part, str):
-            parts[-1] += part
-        else:
-            parts += [part, ""]
-    return Message(message.role, parts, message.learned)
 
 
 def _stripped(message: Message) -> Message:

@@ -1,11 +1,13 @@
-"""`Tokenized`, the item of every task that makes rows of tokens, and what is done to it before it joins a row."""
+"""`Tokenized`, the item of every task that makes rows of tokens, and the `Layout` of such items in a batch."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from wdspipe.errors import BadSample, Skip
@@ -17,6 +19,7 @@ from wdspipe.tasks.task import Result, Task
 
 Ids: TypeAlias = NDArray[np.int64]
 
+NO_LABEL = -100
 IMAGES, VIDEOS = "pixel_values", "pixel_values_videos"
 """The tensors in which a transformers model takes pixels."""
 
@@ -180,3 +183,51 @@ class TokenTask(Task[Tokenized, Result]):
 
     def notes(self, item: Tokenized) -> Mapping[str, int]:
         return item.notes
+
+
+Rows: TypeAlias = Sequence[Sequence[Tokenized]]
+
+
+class Layout:
+    """Samples side by side in each row, and padding up to `width`, which by default is the longest row's length.
+
+    `gap` tokens of padding lie between neighbours. Each method gives an int64 tensor of `[rows, width]`.
+
+    Attributes:
+        placed: for each row, its items, each with the columns in which it starts and ends.
+    """
+
+    def __init__(self, rows: Rows, width: int | None = None, *, gap: int = 0) -> None:
+        self.placed: list[list[tuple[Tokenized, int, int]]] = []
+        for row in rows:
+            starts = accumulate((len(item.ids) + gap for item in row), initial=0)
+            self.placed.append([(item, at, at + len(item.ids)) for item, at in zip(row, starts, strict=False)])
+        self.width = width or max(row[-1][2] for row in self.placed)
+        self.items = [item for row in rows for item in row]
+
+    def ids(self, pad: int) -> torch.Tensor:
+        return self.spread(lambda item: item.ids, pad)
+
+    def labels(self) -> torch.Tensor:
+        """The learned ids, not shifted."""
+        return self.spread(lambda item: np.where(item.learned, item.ids, NO_LABEL), NO_LABEL)
+
+    def mask(self) -> torch.Tensor:
+        return self.spread(lambda item: 1, 0)
+
+    def positions(self) -> torch.Tensor:
+        """From 0 in each sample, and 0 on padding."""
+        return self.spread(lambda item: np.arange(len(item.ids)), 0)
+
+    def segments(self) -> torch.Tensor:
+        """Each row's samples numbered from 1, and 0 on padding."""
+        numbers = (number for row in self.placed for number in range(1, len(row) + 1))
+        return self.spread(lambda item: next(numbers), 0)
+
+    def spread(self, values: Callable[[Tokenized], Any], padding: int) -> torch.Tensor:
+        """What `values` gives for each item in turn, one value or one for each token, in that item's place."""
+        table: Ids = np.full((len(self.placed), self.width), padding, np.int64)
+        for line, row in zip(table, self.placed, strict=True):
+            for item, start, end in row:
+                line[start:end] = values(item)
+        return torch.from_numpy(table)

@@ -16,10 +16,10 @@ from wdspipe.loading.loader import Loader, offer_device, stream_of
 from wdspipe.loading.meshes import sum_gradients_once
 from wdspipe.loading.weights import learned_count
 from wdspipe.tasks.batches import Batch, keys_of
+from wdspipe.tasks.items import NO_LABEL
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.checking import check_packing
 from wdspipe.tasks.models.task import ModelInputs
-from wdspipe.tasks.rows import NO_LABEL
 from wdspipe.trainers.evaluation import Evaluation
 from wdspipe.trainers.journal import Journal
 from wdspipe.trainers.records import Records

@@ -9,8 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from wdspipe.display import Displayed
 from wdspipe.tasks.batches import change_tensors
-from wdspipe.tasks.items import IMAGES, VIDEOS, PlacedImage, Tiling, Tokenized
-from wdspipe.tasks.rows import Layout
+from wdspipe.tasks.items import IMAGES, VIDEOS, Layout, PlacedImage, Tiling, Tokenized
 
 _ATTRIBUTES: Any = WeakIdKeyDictionary()  # Of each batch, by its `input_ids`.
 

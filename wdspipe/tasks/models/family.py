@@ -12,12 +12,11 @@ from xxhash import xxh3_64_hexdigest
 
 from wdspipe.tasks.chat import Chat, Message
 from wdspipe.tasks.encoding import BREAK, Vocabulary
-from wdspipe.tasks.items import IMAGES, VIDEOS, ImageBlock, Tokenized
+from wdspipe.tasks.items import IMAGES, VIDEOS, ImageBlock, Layout, Rows, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch, model_batch
 from wdspipe.tasks.models.isolation import Isolation, with_three_axes
 from wdspipe.tasks.models.video import Video, VideoVision
 from wdspipe.tasks.models.vision import Vision
-from wdspipe.tasks.rows import Layout, Rows
 
 
 class Family:

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from wdspipe.errors import UsageError
-from wdspipe.tasks.items import Ids
+from wdspipe.tasks.items import Ids, Layout, Rows
 from wdspipe.tasks.models.batch import ModelBatch
-from wdspipe.tasks.rows import Layout, Rows
 
 PLAIN = {
     *("aria", "aya_vision", "cohere2_vision", "deepseek_vl", "exaone4_5", "gemma3", "gemma4", "gemma4_unified"),

@@ -11,8 +11,7 @@ from wdspipe.media.transform import ImageProcessor, as_route
 from wdspipe.samples import markers
 from wdspipe.tasks.batches import TokenBatch
 from wdspipe.tasks.encoding import Guard, Vocabulary
-from wdspipe.tasks.items import Ids, Tokenized, TokenTask
-from wdspipe.tasks.rows import NO_LABEL, Layout, Rows
+from wdspipe.tasks.items import NO_LABEL, Ids, Layout, Rows, Tokenized, TokenTask
 
 Result = TypeVar("Result", bound=TokenBatch)
 

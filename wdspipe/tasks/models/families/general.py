@@ -25,13 +25,12 @@ from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium, Plan
 from wdspipe.media.timeline import Numbers, Timeline
 from wdspipe.tasks.encoding import added_tokens
-from wdspipe.tasks.items import IMAGES, VIDEOS, Ids, ImageBlock, PlacedImage, Tiling, Tokenized
+from wdspipe.tasks.items import IMAGES, VIDEOS, Ids, ImageBlock, Layout, PlacedImage, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.families.measured import AS_BYTES, Called, Measured, noise, padded, refusing
 from wdspipe.tasks.models.family import Family, pixels_under
 from wdspipe.tasks.models.video import VideoVision
 from wdspipe.tasks.models.vision import sides
-from wdspipe.tasks.rows import Layout
 
 _PROBES = (300, 200), (40, 50), (1500, 300), (1200, 1600)
 _KNOWN_SIZES = 2048
@@ -139,10 +138,7 @@ class General(Called):
     vision_type = _Blocks
     vision: _Blocks
     never_packs = ""
-
-    def __init__(self, processor: Any, tokenizer: Any, images: Any, image_tokens: int | None) -> None:
-        super().__init__(processor, tokenizer, images, image_tokens)
-        self._per_token: list[str] = []  # Outputs such as `token_type_ids`, which are 0 for text.
+    _per_token: Sequence[str] = ()  # Outputs such as `token_type_ids`, which are 0 for text.
 
     def video_type(self) -> type[VideoVision] | None:
         return OneVisionVideo if type(self.processor).__name__ == "LlavaOnevisionProcessor" else None
@@ -207,8 +203,8 @@ class General(Called):
         except BadSample:  # It may take only one image.
             return len(sizes) > 1
         ours = self.collate([[self.load(self.tokenize("", text, planned, Counter(), sys.maxsize))]], None)
-        if "pixel_values" in ours:
-            ours["pixel_values"] = self.vision.pixel_values(ours["pixel_values"])
+        if IMAGES in ours:
+            ours[IMAGES] = self.vision.pixel_values(ours[IMAGES])
         # Pixels are not compared, as a processor may change them at random.
         return all(
             name in ours and ours[name].shape == value.shape and (value.is_floating_point() or ours[name].equal(value))

@@ -22,12 +22,11 @@ from wdspipe.media.geometry import Size, View, contain, cover
 from wdspipe.media.measuring import Process, has_view, keeps_corners
 from wdspipe.tasks.chat import IMAGE_PART, Chat, answered
 from wdspipe.tasks.encoding import BREAK, encode, unmarked
-from wdspipe.tasks.items import Ids, ImageBlock, PlacedImage, Tiling, Tokenized
+from wdspipe.tasks.items import Ids, ImageBlock, Layout, PlacedImage, Tiling, Tokenized
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.families.one_frame import resized_and_cropped
 from wdspipe.tasks.models.family import Family
 from wdspipe.tasks.models.vision import Vision, sides
-from wdspipe.tasks.rows import Layout
 
 _Rule: TypeAlias = Callable[[Size], View]
 

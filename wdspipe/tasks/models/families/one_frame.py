@@ -11,11 +11,10 @@ from wdspipe.media.geometry import Size, View, crop
 from wdspipe.media.rendering import MOST_SCALED_PIXELS
 from wdspipe.tasks.chat import IMAGE_PART, Message
 from wdspipe.tasks.encoding import BREAK, learned
-from wdspipe.tasks.items import Ids, Tiling
+from wdspipe.tasks.items import Ids, Layout, Tiling
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.family import Family
 from wdspipe.tasks.models.vision import Vision, sides
-from wdspipe.tasks.rows import Layout
 
 _IMAGE_PROCESSORS = ("CLIP", "Siglip", "Llava")
 _USUAL_PATCH = 14

@@ -18,12 +18,11 @@ from wdspipe.media.geometry import Size, View, within_budget
 from wdspipe.media.medium import Medium, Plan
 from wdspipe.media.timeline import Numbers, Timeline
 from wdspipe.tasks.encoding import added_tokens
-from wdspipe.tasks.items import IMAGES, VIDEOS, Ids, ImageBlock, Tiling
+from wdspipe.tasks.items import IMAGES, VIDEOS, Ids, ImageBlock, Layout, Tiling
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.family import Family
 from wdspipe.tasks.models.video import Shot, Video, VideoVision
 from wdspipe.tasks.models.vision import Vision
-from wdspipe.tasks.rows import Layout
 
 START, END = "<|vision_start|>", "<|vision_end|>"
 
