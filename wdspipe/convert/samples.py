@@ -28,7 +28,7 @@ from wdspipe.samples.dialects.rows import (
     without_turns,
 )
 from wdspipe.samples.logits import LogitReader
-from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles, video_members
+from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles
 from wdspipe.samples.members import members as members_of
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import to_members
@@ -64,7 +64,7 @@ def make_members(
 ) -> dict[str, bytes]:
     """All of the sample's members, its images first. The record's own `members` must be bytes by now."""
     fields, conversation = record.info, None
-    videos = len(video_members(dict(record.members))) if record.members else 0
+    videos = len(Sample(record.members).video_members) if record.members else 0
     if fields is not None:
         if images and images[0].name is not None:
             fields = {"image": None, **fields} | {"image": images[0].name}

@@ -31,9 +31,8 @@ from wdspipe.convert.images import Files, Given, Prepared, PreparedImage, prepar
 from wdspipe.convert.planning import Staged
 from wdspipe.convert.report import FirstSamples, why_not_for_models
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.videos import VideoPreparer
+from wdspipe.convert.videos import VideoPreparer, videos_last
 from wdspipe.errors import BadSample, Skip
-from wdspipe.samples.members import videos_last
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.tar.headers import BLOCK, file_header
 from wdspipe.shards.writing.jobs import VERSION, SourceChanged

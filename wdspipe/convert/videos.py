@@ -25,11 +25,13 @@ from wdspipe.media.video_containers import container_of
 from wdspipe.media.video_reading import decode, probe
 from wdspipe.media.video_writing import cut, encode, even_size
 from wdspipe.samples.dialects.media import Footage, bounds_in, footage_of
-from wdspipe.samples.members import read_videos, video_members
+from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import image_member
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import TIMELINE, VIDEO_SUFFIXES, is_video_name
+from wdspipe.shards.tar.unread import sealed
 from wdspipe.sources.base import Record
+from wdspipe.sources.layout import without
 
 _Frames: TypeAlias = Callable[[Times, Size], Iterator[Pixels]]
 
@@ -58,6 +60,14 @@ def video_bytes(record: Record) -> int:
     return sum(max(size, _VIDEO_BYTES) for size in held)
 
 
+def videos_last(members: dict[str, bytes]) -> dict[str, bytes]:
+    """Timelines go first and videos last, so that a reader can stop before the videos."""
+    names = Sample(members).video_members
+    timelines = {name + TIMELINE: members[name + TIMELINE] for name in names if name + TIMELINE in members}
+    head = timelines | {name: data for name, data in members.items() if name not in names}
+    return (sealed(head) if timelines else head) | {name: members[name] for name in names}
+
+
 @dataclass
 class VideoPreparer:
     """Rows about one video mostly follow one another, so the last file and the last result are kept."""
@@ -69,14 +79,12 @@ class VideoPreparer:
 
     def stored(self, record: Record) -> tuple[Record, list[PreparedVideo]]:
         """The record with its videos and their timelines as members, wherever it had them."""
-        members = dict(record.members)
-        names = video_members(members) if members else []
+        stored = Sample(record.members)
+        names = stored.video_members if stored else []
         if not (record.videos or names or (record.suffix is None and self._is_video(record.image))):
             return record, []
-        videos = list(map(self._of_video, read_videos(members), names))
-        for name in names:
-            del members[name]
-            members.pop(name + TIMELINE, None)
+        videos = list(map(self._of_video, stored.videos, names))
+        members = without(stored, *names, *(name + TIMELINE for name in names))
         record = self._without_videos_as_images(record)
         videos += map(self._of_footage, record.videos)
         for number, video in enumerate(videos):

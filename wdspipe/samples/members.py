@@ -9,14 +9,10 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from wdspipe.errors import BadSample
-from wdspipe.media.timeline import UNREADABLE, Timeline
-from wdspipe.media.video import StoredVideo
-from wdspipe.media.video_containers import container_of
 from wdspipe.shards.compression import decompress
-from wdspipe.shards.members import IMAGE_SUFFIXES, TIMELINE, UNREAD, VIDEO_SUFFIXES
+from wdspipe.shards.members import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from wdspipe.shards.shard import RawSample
 from wdspipe.shards.tables.roles import subject_kind, unloaded_subject
-from wdspipe.shards.tar.unread import Unread, sealed
 
 IMAGE_MEMBERS = frozenset(IMAGE_SUFFIXES)
 
@@ -173,39 +169,6 @@ def embedded_image(value: Any) -> bytes:
         return base64.b64decode(value)
     except (ValueError, TypeError):
         raise BadSample("unreadable image", f"{EMBEDDED_IMAGES} is not base64") from None
-
-
-def video_members(sample: RawSample) -> list[str]:
-    """Those that hold its videos, read yet or not. Each may have its timeline beside it: `mp4` and `mp4.json`."""
-    if isinstance(column := sample.get("video"), bytes) and container_of(column):  # A table's.
-        return ["video"]
-    return [name for name in member_roles(tuple(sample)).videos if dict.get(sample, name, b"") is not None]
-
-
-def read_videos(sample: RawSample) -> list[StoredVideo]:
-    names = video_members(sample)
-    if len(names) > 1 and not all(name.partition(".")[0].isdecimal() for name in names):  # Their order is unknown.
-        raise missing(sample, "mp4, or 0.mp4, 1.mp4, ... for several videos,")
-    return [_video(sample, name) for name in names]
-
-
-def videos_last(members: dict[str, bytes]) -> dict[str, bytes]:
-    """Timelines go first and videos last, so that a reader can stop before the videos."""
-    names = video_members(members)
-    timelines = {name + TIMELINE: members[name + TIMELINE] for name in names if name + TIMELINE in members}
-    head = timelines | {name: data for name, data in members.items() if name not in names}
-    return (sealed(head) if timelines else head) | {name: members[name] for name in names}
-
-
-def _video(sample: RawSample, name: str) -> StoredVideo:
-    content: Any = dict.get(sample, name, sample.get(UNREAD, {}).get(name))  # `sample[name]` would read it.
-    if not isinstance(content, bytes | Unread):
-        raise BadSample(UNREADABLE, f"{name} is a {type(content).__name__}, not bytes")
-    stored = sample.get(name + TIMELINE)
-    timeline = Timeline.from_json(stored) if isinstance(stored, bytes) and b'"origin"' in stored else None
-    if timeline and timeline.file_bytes != (content.size if isinstance(content, Unread) else len(content)):
-        timeline = None  # Another video has been put in its place.
-    return StoredVideo(content, timeline)
 
 
 def refuse_media(fields: Mapping[str, Any], has_images: bool = True, has_videos: bool = False) -> None:

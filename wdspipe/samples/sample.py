@@ -1,5 +1,6 @@
 """`Sample`: the one reading of what a sample's members mean, for tasks, viewers, the table and `convert`."""
 
+import dataclasses
 import io
 from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,9 @@ from wdspipe.errors import BadSample, Skip, UsageError
 from wdspipe.media.boxes import Boxes
 from wdspipe.media.image import StoredImage
 from wdspipe.media.medium import Medium
+from wdspipe.media.timeline import UNREADABLE, Timeline
 from wdspipe.media.video import StoredVideo
+from wdspipe.media.video_containers import container_of
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, found_in, read_annotation, with_points
 from wdspipe.samples.caching import CachingDict, lazy
 from wdspipe.samples.caption_lists import listed_captions
@@ -38,18 +41,17 @@ from wdspipe.samples.members import (
     members,
     missing,
     plain_members,
-    read_videos,
     refuse_media,
     refuse_unknown_media,
     text_of,
-    video_members,
 )
 from wdspipe.samples.regions import Region
 from wdspipe.samples.storing import plain_kind, to_members
 from wdspipe.samples.turns import ACCEPTED, REJECTED, Conversation
-from wdspipe.shards.members import UNJOINED, UNREAD
+from wdspipe.shards.members import TIMELINE, UNJOINED, UNREAD
 from wdspipe.shards.shard import RawSample
 from wdspipe.shards.tables.roles import question_and_answer
+from wdspipe.shards.tar.unread import Unread
 
 _ANNOTATION = (BOXES, SPANS, LOGITS)
 _NO_FIELDS = (KIND, POINTS, EMBEDDED_IMAGES, ACCEPTED, REJECTED)
@@ -187,11 +189,17 @@ class Sample(CachingDict, Displayed):
     @lazy
     def videos(self) -> list[StoredVideo]:
         """The videos that its words are about, in order. A loader reads their bytes only when they are asked for."""
-        return read_videos(self)
+        names = self.video_members
+        if len(names) > 1 and not all(name.partition(".")[0].isdecimal() for name in names):  # Their order is unknown.
+            raise missing(self, "mp4, or 0.mp4, 1.mp4, ... for several videos,")
+        return list(map(self._video, names))
 
     @lazy
     def video_members(self) -> list[str]:
-        return video_members(self)
+        """Those that hold its videos, read yet or not. Each may have its timeline beside it: `mp4` and `mp4.json`."""
+        if isinstance(column := self.get("video"), bytes) and container_of(column):  # A table's.
+            return ["video"]
+        return [name for name in self._roles.videos if dict.get(self, name, b"") is not None]
 
     @lazy
     def annotation(self) -> Annotation | None:
@@ -358,7 +366,9 @@ class Sample(CachingDict, Displayed):
     def _new_regions(self, regions: Any, caption: str | None) -> Any:
         """Each with its span in the caption, or `_KEEP` where the stored boxes still hold."""
         if regions is not _KEEP:
-            return [found_in(caption or "", region) or _unplaced(region) for region in regions or ()]
+            return [
+                found_in(caption or "", region) or dataclasses.replace(region, span=None) for region in regions or ()
+            ]
         if (BOXES in self or self.pointed) and caption != self.caption and not self._is_conversation:
             return [found for region in self.regions if (found := found_in(caption or "", region, is_new=True))]
         return _KEEP
@@ -454,6 +464,16 @@ class Sample(CachingDict, Displayed):
             return None
         return None if fields and (EMBEDDED_IMAGES.encode() in fields or may_hold_turns(self)) else StoredImage(data)
 
+    def _video(self, name: str) -> StoredVideo:
+        content: Any = dict.get(self, name, self.get(UNREAD, {}).get(name))  # `self[name]` would read it.
+        if not isinstance(content, bytes | Unread):
+            raise BadSample(UNREADABLE, f"{name} is a {type(content).__name__}, not bytes")
+        stored = self.get(name + TIMELINE)
+        timeline = Timeline.from_json(stored) if isinstance(stored, bytes) and b'"origin"' in stored else None
+        if timeline and timeline.file_bytes != (content.size if isinstance(content, Unread) else len(content)):
+            timeline = None  # Another video has been put in its place.
+        return StoredVideo(content, timeline)
+
     def _embedded_images(self) -> list[bytes]:
         if self._document is not None and isinstance(entries := self._document.get("image_info"), list):
             return [image for entry in entries for image in images_in(entry) if image]
@@ -543,10 +563,6 @@ def boxes_of(sample: RawSample) -> list[tuple[str, Boxes]]:
     """
     regions = as_sample(sample).regions
     return [(region.phrase, region.boxes) for region in regions if region.image == 0 and len(region.boxes)]
-
-
-def _unplaced(region: Region) -> Region:
-    return Region(region.phrase, region.boxes, region.image, None, region.points)
 
 
 def _image_file(image: Medium | Image.Image | bytes) -> tuple[str, bytes]:
