@@ -12,7 +12,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from wdspipe.errors import NotFoundError
 from wdspipe.storage import urls
-from wdspipe.storage.heads import HEAD_BYTES
+from wdspipe.storage.streams import HEAD_BYTES
 
 if TYPE_CHECKING:
     from wdspipe.shards.shard import Shard

@@ -217,7 +217,7 @@ class Storage:
             return False
         if urls.is_http(url):
             return urls.redact(url).endswith("/") or "." not in urls.base_name(url)
-        return self.remote.is_folder(url)
+        return self.remote.in_store(url, lambda folder: folder.is_folder())
 
     def glob(self, pattern: str) -> list[str]:
         """The files that match, sorted. `**` crosses folders."""

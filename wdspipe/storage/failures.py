@@ -105,11 +105,6 @@ def translate(error: Exception, url: str, options: Mapping[str, Any] | None = No
     return Interrupted(answer) if status is not None or types & _PASSING_TYPES else None
 
 
-def meaning_of(error: Exception, url: str, options: Mapping[str, Any]) -> Exception:
-    """The same, for a call that can only have failed in the store. What is unheard of may pass."""
-    return translate(error, url, options) or Interrupted(shown(f"{type(error).__name__}: {error}", options))
-
-
 def check_open_files(error: BaseException, url: str) -> None:
     """Running out of descriptors is neither the store's fault nor the data's."""
     if any(getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE) for cause in _causes(error)):

@@ -30,8 +30,7 @@ from wdspipe.storage.failures import (
     is_untrusted,
     shown,
 )
-from wdspipe.storage.heads import HEAD_BYTES, believed
-from wdspipe.storage.streams import PIECE_BYTES, Pieces, Reply, Version
+from wdspipe.storage.streams import HEAD_BYTES, PIECE_BYTES, Pieces, Reply, Version, believed
 
 _FAILURES = (requests.RequestException, urllib3.exceptions.HTTPError, OSError)
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(?:(\d+)|\*)", re.IGNORECASE)

@@ -13,8 +13,7 @@ from typing import IO, Any
 from wdspipe.errors import DeniedError, NotFoundError
 from wdspipe.storage import urls
 from wdspipe.storage.failures import Interrupted, RefusedError, check_open_files
-from wdspipe.storage.heads import believed
-from wdspipe.storage.streams import PIECE_BYTES, Pieces, Reply
+from wdspipe.storage.streams import PIECE_BYTES, Pieces, Reply, believed
 
 _CANNOT_RUN = (126, 127)
 _ABSENT = re.compile(r"No such file|error: 404|\(404\)|NoSuchKey|No URLs matched")

@@ -15,9 +15,8 @@ from xxhash import xxh3_64
 from wdspipe.errors import DeniedError, NotFoundError, StorageError
 from wdspipe.storage import urls
 from wdspipe.storage.failures import Interrupted
-from wdspipe.storage.heads import HEAD_BYTES, SHARD_FILE
 from wdspipe.storage.retry import resuming, retry
-from wdspipe.storage.streams import ChangedError, Pieces, Pin, Reply, Request, Version
+from wdspipe.storage.streams import HEAD_BYTES, SHARD_FILE, ChangedError, Pieces, Pin, Reply, Request, Version
 
 if TYPE_CHECKING:
     from wdspipe.storage.stores import StoredFile
@@ -103,12 +102,13 @@ class Remote:
             return False
         return True
 
-    def is_folder(self, url: str) -> bool:
-        return self._persist(url, self._stored(url, self._timeout).is_folder)
+    def in_store(self, url: str, action: Callable[["StoredFile"], T]) -> T:
+        """Anything but reading, which only a file system of fsspec's can do."""
+        return self._persist(url, partial(action, self._stored(url, self._timeout)))
 
     def glob(self, pattern: str) -> dict[str, int]:
         """The files that match, with their sizes. Shards among them count as seen."""
-        sizes = self._persist(pattern, self._stored(pattern, self._timeout).glob)
+        sizes = self.in_store(pattern, lambda folder: folder.glob())
         for url in filter(SHARD_FILE.search, sizes):
             self._versions.setdefault(url, (Version(sizes[url]), -math.inf))
         return sizes

@@ -12,9 +12,8 @@ import fsspec.asyn
 
 from wdspipe.errors import DeniedError, NotFoundError, StorageError, UsageError
 from wdspipe.storage import hdfs, urls
-from wdspipe.storage.failures import Interrupted, check_open_files, meaning_of, shown
-from wdspipe.storage.heads import believed
-from wdspipe.storage.streams import Reply, Version
+from wdspipe.storage.failures import Interrupted, check_open_files, shown, translate
+from wdspipe.storage.streams import Reply, Version, believed
 from wdspipe.threads import in_background
 
 T = TypeVar("T")
@@ -32,36 +31,34 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hdfs": "hdfs"}
 os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
-def file_system(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path within it."""
-    scheme = urls.scheme(url)
-    if scheme == "hdfs":
-        hdfs.set_environment()
-    try:
-        system, path = fsspec.core.url_to_fs(url, **options)
-    except ImportError as error:
-        remedy = f"install wdspipe with the [{_EXTRAS[scheme]}] extra" if scheme in _EXTRAS else error
-        raise UsageError(f"{scheme}:// needs another package: {remedy}") from None
-    except (ValueError, OSError) as error:
-        check_open_files(error, url)
-        raise UsageError(f"cannot use {urls.redact(url)}: {shown(str(error), options)}") from None
-    return system, path
-
-
 class StoredFile:
-    """A file or folder in a store. Every call is one attempt with a deadline, which few stores have.
+    """A file or folder in a store. Every call is one attempt, and a read has a deadline, which few stores have.
 
     Without `versioned`, a range that takes one request is fetched without asking for the file's version.
     """
 
     def __init__(self, url: str, timeout: float, options: Mapping[str, Any], *, versioned: bool = True) -> None:
-        self._url = url
-        self._timeout = timeout
-        self._options = options
-        self._versioned = versioned
-        self._system, self._path = file_system(url, options)
+        self._url, self._timeout, self._options, self._versioned = url, timeout, options, versioned
         self._request_bytes = REQUEST_BYTES
         self._version: Version | None = None
+        self._scheme = scheme = urls.scheme(url)
+        if scheme == "hdfs":
+            hdfs.set_environment()
+        try:
+            self._system, self._path = fsspec.core.url_to_fs(url, **options)
+        except ImportError as error:
+            remedy = f"install wdspipe with the [{_EXTRAS[scheme]}] extra" if scheme in _EXTRAS else error
+            raise UsageError(f"{scheme}:// needs another package: {remedy}") from None
+        except (ValueError, OSError) as error:
+            check_open_files(error, url)
+            raise UsageError(f"cannot use {urls.redact(url)}: {shown(str(error), options)}") from None
+
+    def ask(self, action: Callable[[Any, str], T], *, deadline: bool = False) -> T:
+        """What `action` makes of the fsspec file system and the path within it, as they are now."""
+        # Clients answer from their last listing, however old. The Hub's would also forget its repositories.
+        forget = self._system.dircache.clear if self._scheme == "hf" else self._system.invalidate_cache
+        forget()
+        return self._call(lambda: action(self._system, self._path), deadline=deadline)
 
     @contextmanager
     def request(self, start: int, stop: int | None) -> Iterator[Reply]:
@@ -87,8 +84,7 @@ class StoredFile:
 
     def glob(self) -> dict[str, int]:
         """The files that match, with their sizes. Listing a large store takes long, so this has no deadline."""
-        self._forget_listings()
-        found = self._call(lambda: self._system.glob(self._path, detail=True), deadline=False)
+        found = self.ask(lambda system, path: system.glob(path, detail=True))
         # A path may lack the URL's host, or turn it into a folder, so the URL's own start is put back.
         url, path = self._url.rstrip("/").split("/"), self._path.rstrip("/").split("/")
         while url and path and url[-1] == path[-1]:
@@ -115,7 +111,7 @@ class StoredFile:
         return _arrived(data, start, self._version)
 
     def _read_range(self, start: int, stop: int) -> bytes:
-        if urls.scheme(self._url) != "hdfs":
+        if self._scheme != "hdfs":
             return bytes(self._system.cat_file(self._path, start=start, end=stop))
         # For HDFS, `cat_file` fails on a range from the first byte, and older releases ignore the range altogether.
         with self._system.open(self._path, "rb") as file:
@@ -151,26 +147,19 @@ class StoredFile:
         return Version(int(info["size"]), tag and tag.strip('"'), modified)
 
     def _info(self) -> Any:
-        self._forget_listings()
-        return self._call(lambda: self._system.info(self._path))
-
-    def _forget_listings(self) -> None:
-        """Clients answer from their last listing, however old. The Hub's would also forget its repositories."""
-        if urls.scheme(self._url) == "hf":
-            self._system.dircache.clear()
-        else:
-            self._system.invalidate_cache()
+        return self.ask(lambda system, path: system.info(path), deadline=True)
 
     def _call(self, action: Callable[[], T], *, deadline: bool = True) -> T:
-        future = in_background(action)
-        if not wait([future], self._timeout if deadline else None).done:
+        future = in_background(action) if deadline else None
+        if future and not wait([future], self._timeout).done:
             raise Interrupted(f"no answer in {self._timeout:g} s")
         try:
-            return future.result()
-        except Exception as error:  # Each store's client has exceptions of its own.
-            if urls.scheme(self._url) == "hf":
+            return future.result() if future else action()
+        except Exception as error:  # Each store's client has exceptions of its own. What is unheard of may pass.
+            if self._scheme == "hf":
                 self._system.invalidate_cache()  # It would remember a refusal.
-            raise meaning_of(error, self._url, self._options) from None
+            meaning = translate(error, self._url, self._options)
+            raise meaning or Interrupted(shown(f"{type(error).__name__}: {error}", self._options)) from None
 
 
 async def _read_body(body: Any, most: int) -> bytes:

@@ -12,8 +12,6 @@ from typing import Any, TypeVar
 from wdspipe.errors import NotFoundError, UsageError
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-from wdspipe.storage.failures import meaning_of
-from wdspipe.storage.retry import retry
 
 T = TypeVar("T")
 
@@ -137,21 +135,8 @@ class Destination:
         system.mv(f"{folder}/.{name}.part", path)
 
     def _call(self, name: str, action: Callable[[Any, str], T]) -> T:
-        from wdspipe.storage.stores import file_system
-
-        url, options = urls.join(self.url, name).rstrip("/"), self.storage.options
-        system, path = file_system(url, options)
-
-        def attempt() -> T:
-            system.invalidate_cache()  # Other processes write here too.
-            try:
-                return action(system, path)
-            except Exception as error:  # Each store's client has exceptions of its own.
-                meaning = meaning_of(error, url, options)
-                if isinstance(meaning, NotFoundError):
-                    raise NotFoundError(
-                        f"{urls.redact(url)}: it, or its bucket or repository, does not exist"
-                    ) from None
-                raise meaning from None
-
-        return retry(attempt, url, self.storage.retries)
+        url = urls.join(self.url, name).rstrip("/")
+        try:
+            return self.storage.remote.in_store(url, lambda file: file.ask(action))
+        except NotFoundError:
+            raise NotFoundError(f"{urls.redact(url)}: it, or its bucket or repository, does not exist") from None
