@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any
 
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.flamingo.samples import Handler, log_and_continue
@@ -10,13 +10,9 @@ from wdspipe.flamingo.shards import ShardVisit
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.shard import Damage, RawSample, Shard
-from wdspipe.shards.tar.grouping import group_members, split_name
+from wdspipe.shards.tar.grouping import Split, split_name
 from wdspipe.shards.tar.samples import TarSamples
-from wdspipe.shards.tar.scan import Flaw, Member, scan_tar
 from wdspipe.shards.tar.shard import TarShard
-
-NewName: TypeAlias = Callable[[str], str | None]
-"""A member's new name, or None to leave it out."""
 
 _PATIENCE_SHARDS = 100
 
@@ -36,14 +32,14 @@ def tarfile_to_samples_nothrow(
             are grouped into samples, and `select_files` sees the new name.
     """
 
-    def new_name(name: str) -> str | None:
+    def split(name: str) -> tuple[str, str] | None:
         name = rename_files(name) if rename_files else name
-        return name if select_files is None or select_files(name) else None
+        return split_name(name) if name and (select_files is None or select_files(name)) else None
 
     empty_shards, cause = 0, "they hold no samples"
     for source in src:
         empty_shards += 1
-        with closing(_contents(source, new_name if select_files or rename_files else None)) as contents:
+        with closing(_contents(source, split if select_files or rename_files else None)) as contents:
             for entry in contents:
                 if isinstance(entry, dict):
                     empty_shards = 0
@@ -59,7 +55,7 @@ def _whole(shard: Shard) -> ShardVisit:
 
 
 def _contents(
-    source: Mapping[str, Any], new_name: NewName | None
+    source: Mapping[str, Any], split: Split | None
 ) -> Generator[RawSample | Damage | StorageError, None, None]:
     try:
         visits = [source] if isinstance(source, ShardVisit) else list(map(_whole, locate(source["url"])))
@@ -67,39 +63,21 @@ def _contents(
         yield error
         return
     for visit in visits:
-        for position, entry in _scan_renamed(visit, new_name) if new_name else visit.shard.scan(visit.wants):
+        for position, entry in _scan_renamed(visit, split) if split else visit.shard.scan(visit.wants):
             yield entry if isinstance(entry, Damage) else {**entry, "__seed__": seed_of(visit.seed, position)}
 
 
-def _scan_renamed(visit: ShardVisit, new_name: NewName) -> Iterator[tuple[int, RawSample | Damage]]:
+def _scan_renamed(visit: ShardVisit, split: Split) -> Iterator[tuple[int, RawSample | Damage]]:
     """As `Shard.scan`, but by the tar's headers, since new names may group its members otherwise than an index."""
     shard = visit.shard
     if not isinstance(shard, TarShard):
         raise UsageError(f"select_files and rename_files are for whole tars of samples, and {shard.label} is none")
-    tar = TarSamples(shard.url, shard.storage)
     try:
-        with tar.open() as stream:
-            for position, group in enumerate(group_members(_renamed(scan_tar(stream), new_name))):
-                if not visit.wants(position):
-                    continue
-                if isinstance(group, Flaw):
-                    yield position, tar.damage(group)
-                else:
-                    members = {suffix: member.data for suffix, member in group.members.items()}
-                    yield position, {"__key__": group.key, "__url__": shard.label, **members}
+        for position, entry in TarSamples(shard.url, shard.storage, split=split).scan(visit.wants):
+            if entry is not None and visit.wants(position):
+                yield position, entry
     except StorageError as error:
         yield 0, shard.failure(error)
-
-
-def _renamed(entries: Iterable[Member | Flaw], new_name: NewName) -> Iterator[Member | Flaw]:
-    for entry in entries:
-        if isinstance(entry, Flaw):
-            yield entry
-        elif name := new_name(entry.name):
-            if entry.link is None:
-                yield entry._replace(name=name)
-            else:
-                yield Flaw("broken link", "hard links are not followed under new names", entry.start, entry.end, name)
 
 
 def group_by_keys_nothrow(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -147,28 +147,43 @@ def record_name(job: int) -> str:
     return f"{HIDDEN}/conversion-{job}.json" if job else CONVERSION
 
 
+def read_hidden(folder: str, storage: Storage, name: str) -> bytes | None:
+    with suppress(NotFoundError, DeniedError):
+        return storage.read(urls.join(folder, name), optional=True)
+    return None
+
+
+def job_records(folder: str, storage: Storage) -> tuple[str, list[Any]]:
+    """The folder that holds the records of a set's jobs, which for a split lies above its sides, and those records.
+
+    One that is unreadable is None, as is the first of a set that `Writer` began.
+    """
+    for home in [folder, urls.parent(folder)] if urls.base_name(folder) in SIDES else [folder]:
+        texts = (read_hidden(home, storage, record_name(job)) for job in count())
+        if any(found := [next(texts), *takewhile(bool, texts)]):
+            return home, list(map(_parsed, found))
+    return folder, [None]
+
+
+def _parsed(text: bytes | None) -> Any:
+    with suppress(ValueError):
+        return json.loads(text or b"")
+
+
 def is_appending(folder: str, listed: Iterable[str], storage: Storage) -> bool:
     """Whether an `--append` has begun to move files into a folder, and its shards are not yet among the listed.
 
     Its record arrives before any of them, so this holds whenever the listing was read.
     """
-    side, job = "", _last_append(folder, storage)
-    if job is None and urls.base_name(folder) in SIDES:
-        side, job = urls.base_name(folder), _last_append(urls.parent(folder), storage)
+    home, (*earlier, job) = job_records(folder, storage)
+    side = "" if home == folder else urls.base_name(folder)
     with suppress(LookupError, TypeError, AttributeError):
         report = job["finished"]["report"] if "finished" in job else None
         adds = not report or (report["sides"][side] if side else report["samples"])
         is_its_folder = bool(side) == ("eval_mod" in job["settings"])
-        return bool(is_its_folder and adds) and max(map(shard_number, listed), default=-1) < job["start"].get(side, 0)
+        is_unlisted = max(map(shard_number, listed), default=-1) < job["start"].get(side, 0)
+        return bool(earlier and is_its_folder and adds and is_unlisted)
     return False
-
-
-def _last_append(folder: str, storage: Storage) -> Any:
-    job = None
-    with suppress(NotFoundError, DeniedError, ValueError):
-        for number in count(1):
-            job = json.loads(storage.read(urls.join(folder, record_name(number)), optional=True))
-    return job
 
 
 def _based(entry: Mapping[str, Any], base: str | None) -> Mapping[str, Any]:

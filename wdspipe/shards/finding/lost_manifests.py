@@ -4,13 +4,11 @@ Taking them for another program's would train on half a set, or give one rank an
 """
 
 import glob
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
-from wdspipe.errors import DataError, StorageError
+from wdspipe.errors import DataError
 from wdspipe.shards.finding.locate import locate
-from wdspipe.shards.manifest import CONVERSION, HIDDEN, MANIFEST, SIDES, folder_listing, has_index
+from wdspipe.shards.manifest import HIDDEN, MANIFEST, folder_listing, has_index, job_records
 from wdspipe.shards.shard import Shard
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
@@ -66,8 +64,7 @@ def _has_manifest_again(shard: Shard) -> bool:
 
 def _is_unfinished(folder: str, storage: Storage) -> bool:
     """Whether what wrote there has left its work folder, or a record without a result."""
-    out = urls.parent(folder) if urls.base_name(folder) in SIDES else folder
-    for place in {folder, out}:
-        with suppress(StorageError, ValueError):
-            return "finished" not in json.loads(storage.read(urls.join(place, CONVERSION)))
+    _, (first, *_) = job_records(folder, storage)
+    if first is not None:
+        return "finished" not in first
     return bool(glob.glob(f"{glob.escape(folder)}/{HIDDEN}/work*"))

@@ -9,7 +9,7 @@ from wdspipe.shards.compression import decompressed, is_compressed
 from wdspipe.shards.members import UNREAD
 from wdspipe.shards.shard import Damage, RawSample, Shard, Wanted
 from wdspipe.shards.tar.fast import Unusual, parse_plain, scan_plain
-from wdspipe.shards.tar.grouping import SCATTERED, Group, group_members, key_of, split_name
+from wdspipe.shards.tar.grouping import SCATTERED, Group, Split, group_members, key_of, split_name
 from wdspipe.shards.tar.headers import BLOCK
 from wdspipe.shards.tar.scan import Flaw, Leaves, Member, scan_tar
 from wdspipe.shards.tar.unread import Unread, hopping, is_worth_leaving
@@ -22,13 +22,15 @@ class _BeginsWithVideo(Exception):
 
 
 class TarSamples:
-    """One reading of one tar. Given its `shard`, videos are left in it wherever they can be read later."""
+    """One reading of one tar. Given its `shard`, videos are left in it wherever they can be read later.
 
-    def __init__(self, url: str, storage: Storage, shard: Shard | None = None) -> None:
-        self._shard, self._has_begun = shard, False
-        self._url = url
-        self._storage = storage
-        self._label = urls.redact(url)
+    In a scan, `split` gives each member's key and suffix, or None to leave it out.
+    """
+
+    def __init__(self, url: str, storage: Storage, shard: Shard | None = None, split: Split = split_name) -> None:
+        self._url, self._label, self._storage = url, urls.redact(url), storage
+        self._shard, self._split = shard, split
+        self._has_begun = False
         self._link_targets: dict[str, Member] | None = None
 
     @contextmanager
@@ -63,7 +65,7 @@ class TarSamples:
         self, stream: BinaryIO, wanted: Wanted, leaves: Leaves | None
     ) -> Iterator[tuple[int, RawSample | Damage | None]]:
         given = 0
-        if stream.seekable():
+        if stream.seekable() and self._split is split_name:
             with suppress(Unusual):
                 for sample in scan_plain(stream, self._label, wanted, leaves):
                     yield given, sample
@@ -78,7 +80,7 @@ class TarSamples:
         self, stream: BinaryIO, wanted: Wanted, leaves: Leaves | None, *, load: bool, given: int = 0
     ) -> Iterator[tuple[int, RawSample | Damage | None]]:
         position = 0
-        for group in group_members(scan_tar(stream, load=load, leaves=leaves)):
+        for group in group_members(scan_tar(stream, load=load, leaves=leaves), self._split):
             if isinstance(group, Flaw):
                 damage = self.damage(group)
                 if damage.samples:
