@@ -10,7 +10,7 @@ from tests.sources.test_fields import ASKED, VALID, run  # noqa: F401
 from tests.support import picture
 from wdspipe.convert import convert
 from wdspipe.errors import UsageError
-from wdspipe.samples.caption_lists import with_drawn_caption
+from wdspipe.samples.storing import with_drawn_caption
 
 # ruff: noqa: F811
 

@@ -12,8 +12,8 @@ from wdspipe.convert.samples import check_caption
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.videos import clips_of, video_bytes
 from wdspipe.errors import BadSample, Skip, UsageError
-from wdspipe.samples.caption_lists import entry_of
 from wdspipe.samples.sample import Sample
+from wdspipe.samples.storing import entry_of
 from wdspipe.shards.tar.writer import stored_key
 from wdspipe.sources.base import Record, Rejected
 from wdspipe.sources.gathering import gathered

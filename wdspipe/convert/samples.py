@@ -15,8 +15,7 @@ from wdspipe.convert.settings import Settings
 from wdspipe.convert.signed_urls import unsign_urls
 from wdspipe.errors import BadSample, Skip, UsageError
 from wdspipe.media.boxes import to_centred
-from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, stored_points
-from wdspipe.samples.caption_lists import entry_of, listed_captions
+from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, box_members, stored_points
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD
 from wdspipe.samples.dialects.parsing import parse_conversation
 from wdspipe.samples.dialects.rows import (
@@ -31,7 +30,7 @@ from wdspipe.samples.logits import LogitReader
 from wdspipe.samples.members import ALL_CAPTIONS, EMBEDDED_IMAGES, POINTS, kind_of, member_roles
 from wdspipe.samples.members import members as members_of
 from wdspipe.samples.sample import Sample
-from wdspipe.samples.storing import to_members
+from wdspipe.samples.storing import entry_of, listed_captions, to_members
 from wdspipe.samples.transforms import Transform, transformed
 from wdspipe.samples.turns import ACCEPTED, JSON_MARK, Conversation
 from wdspipe.shards.members import check_suffix, encode_member
@@ -77,9 +76,9 @@ def make_members(
         # The layout of plain text makes this check itself, since it has another remedy.
         elif not (images or any(record.members.values()) or settings.image_column == "" or settings.format == "text"):
             refuse_lost_subject(fields, "--image-column ''")
+    if not images and (record.points or record.boxes is not None):
+        raise UsageError(f"a record has boxes or points but no image ({record.where})")
     if record.points:
-        if not images:
-            raise UsageError(f"a record has points but no image ({record.where})")
         regions = upright_points(record, images[0].source.header, settings, notes)
         fields = {**(fields or {}), POINTS: stored_points(regions)}
     members = to_members(
@@ -93,8 +92,6 @@ def make_members(
         record_kind=fields is not None and not (images or record.members),
     )
     if record.boxes is not None:
-        if not images:
-            raise UsageError(f"a record has boxes but no image ({record.where})")
         members |= _box_members(record, images[0], settings, notes)
         if fields is not None:
             members["json"] = members.pop("json")  # It stays the last.
@@ -225,10 +222,7 @@ def _box_members(
         kept = [number for number, (start, _) in enumerate(spans) if is_sound[number] and start >= 0]
         notes["bad boxes left out"] += len(spans) - len(kept)
         corners, spans = corners[kept], [spans[number] for number in kept]
-    return {
-        BOXES: dump_pickle(to_centred(corners).astype(np.float32, order="C")),
-        SPANS: dump_pickle(np.array(spans, np.int32).reshape(-1, 2)),
-    }
+    return box_members(to_centred(corners), spans)
 
 
 def add_logits(members: dict[str, bytes], notes: defaultdict[str, int]) -> None:

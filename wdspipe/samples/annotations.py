@@ -11,13 +11,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from wdspipe.errors import BadSample
 from wdspipe.media.boxes import Boxes, is_inside, to_corners
 from wdspipe.samples.logits import LogitReader, Mention
 from wdspipe.samples.members import checked_text
 from wdspipe.samples.regions import Region, Span
+from wdspipe.shards.pickles.dump import dump_pickle
 from wdspipe.shards.pickles.load import load_pickle
 from wdspipe.shards.shard import RawSample
 
@@ -126,6 +127,13 @@ def _spans(spans: NDArray[np.int64], count: int, characters: int) -> NDArray[np.
         if not 0 <= start <= end <= characters:
             raise BadSample("bad spans", f"{start} to {end} is not within a caption of {characters} characters")
     return spans
+
+
+def box_members(centred: ArrayLike, spans: ArrayLike) -> dict[str, bytes]:
+    return {
+        BOXES: dump_pickle(np.array(centred, np.float32, order="C").reshape(-1, 4)),
+        SPANS: dump_pickle(np.array(spans, np.int32).reshape(-1, 2)),
+    }
 
 
 def stored_points(regions: Sequence[Region]) -> list[dict[str, Any]]:

@@ -18,7 +18,6 @@ from wdspipe.media.video import StoredVideo
 from wdspipe.media.video_containers import container_of
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS, Annotation, found_in, read_annotation, with_points
 from wdspipe.samples.caching import CachingDict, lazy
-from wdspipe.samples.caption_lists import listed_captions
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD, EveryField
 from wdspipe.samples.dialects.media import image_names, image_or_name
 from wdspipe.samples.dialects.parsing import parse_conversation
@@ -46,7 +45,7 @@ from wdspipe.samples.members import (
     text_of,
 )
 from wdspipe.samples.regions import Region
-from wdspipe.samples.storing import plain_kind, to_members
+from wdspipe.samples.storing import listed_captions, plain_kind, to_members
 from wdspipe.samples.turns import ACCEPTED, REJECTED, Conversation
 from wdspipe.shards.members import TIMELINE, UNJOINED, UNREAD
 from wdspipe.shards.shard import RawSample
@@ -326,8 +325,6 @@ class Sample(CachingDict, Displayed):
 
     def for_storing(self) -> "Sample":
         """The sample with members that mean the same once its joined columns can no longer be told from the rest."""
-        if UNREAD in self:
-            return Sample(self.items()).for_storing()
         if UNJOINED not in self:
             return self
         if self._document is not None:

@@ -1,23 +1,28 @@
-"""The stored form: the members that say exactly what a sample means. `convert` and `Sample.replace` both write it."""
+"""The stored form: the members that say exactly what a sample means. `convert` and `Sample.replace` both write it.
+
+`captions.json` lists all the captions of an image, of which `txt` is one: `[{"text":, "boxes":, "spans":}, ...]`.
+"""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from wdspipe.errors import BadSample, UsageError
 from wdspipe.media.boxes import to_centred
-from wdspipe.samples.annotations import BOXES, SPANS, stored_points
+from wdspipe.samples.annotations import BOXES, SPANS, box_members, stored_points
 from wdspipe.samples.dialects.rows import may_hold_turns
-from wdspipe.samples.members import KIND, POINTS, checked_text
+from wdspipe.samples.members import ALL_CAPTIONS, KIND, POINTS, checked_text, json_of
 from wdspipe.samples.regions import Region
 from wdspipe.samples.turns import ACCEPTED, REJECTED, Conversation
 from wdspipe.shards.members import encode_member, json_default
-from wdspipe.shards.pickles.dump import dump_pickle
 from wdspipe.shards.tables.roles import unloaded_subject
+
+if TYPE_CHECKING:
+    from wdspipe.samples.sample import Sample
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=partial(json_default, any_as_text=True))
 
@@ -82,6 +87,40 @@ def plain_kind(*, has_media: bool, has_caption: bool, has_label: bool) -> str:
     return "other"
 
 
+def entry_of(sample: "Sample") -> dict[str, Any] | None:
+    """Its own caption and boxes as `captions.json` has them. None if that would lose something to learn."""
+    if sample.kind not in ("caption", "text") or sample.pointed:
+        return None
+    if (annotation := sample.annotation) is None:
+        return {"text": sample.caption}
+    if annotation.spans is None:
+        return None
+    boxes = to_centred(annotation.corners).astype(float).round(5)
+    return {"text": sample.caption, "boxes": boxes.tolist(), "spans": annotation.spans.tolist()}
+
+
+def listed_captions(sample: "Sample") -> list[dict[str, Any]]:
+    """The entries of its list. There are none once its own caption or boxes have been replaced."""
+    stored = json_of(sample, ALL_CAPTIONS) if sample.get(ALL_CAPTIONS) else None
+    entries = [entry for entry in stored if isinstance(entry, dict)] if isinstance(stored, list) else []
+    return entries if entries and entry_of(sample) in entries else []
+
+
+def with_drawn_caption(sample: "Sample", rng: "np.random.Generator") -> "Sample":
+    """With one entry of its list in place of its own caption and boxes."""
+    if ALL_CAPTIONS not in sample or len(entries := listed_captions(sample)) < 2:
+        return sample
+    entry = entries[number := rng.integers(len(entries))]
+    drawn = {name: value for name, value in dict.items(sample) if name not in (BOXES, SPANS)}
+    drawn["txt"] = sample.captions[number].encode()
+    if "boxes" in entry:
+        try:
+            drawn |= box_members(entry["boxes"], entry["spans"])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise BadSample("bad boxes", f"an entry of {ALL_CAPTIONS} has no rows of boxes and of spans") from None
+    return type(sample)(drawn)
+
+
 def encode_fields(fields: Mapping[str, Any]) -> bytes:
     try:
         text = _ENCODER.encode(dict(fields))
@@ -98,8 +137,7 @@ def _box_members(regions: Sequence[Region]) -> dict[str, bytes]:
     if lost := [region.phrase for region in regions if region.phrase and len(region.boxes) and region.span is None]:
         raise BadSample("bad spans", f"the phrase {lost[0]!r:.80} must stand in the caption, once")
     corners = np.concatenate([np.empty((0, 4), np.float32), *(region.boxes for region in regions)])
-    spans = [region.span or (0, 0) for region in regions for _ in region.boxes]
-    return {BOXES: dump_pickle(to_centred(corners)), SPANS: dump_pickle(np.array(spans, np.int32).reshape(-1, 2))}
+    return box_members(to_centred(corners), [region.span or (0, 0) for region in regions for _ in region.boxes])
 
 
 def _finite(value: Any) -> Any:

@@ -23,6 +23,7 @@ REGION = "region"
 ACCEPTED, REJECTED = "wdspipe_accepted", "wdspipe_rejected"
 """The fields of `json` that hold a conversation's `accepted` and `rejected`."""
 ROLES = ("system", "user", "assistant", "tool")
+UNNUMBERED = -1
 
 _NUMBER = r"\s*-?\d{1,6}(?:\.\d+)?\s*"
 JSON_MARK = re.compile(
@@ -34,9 +35,13 @@ _LABEL = re.compile(r'"label"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 class ImagePart(NamedTuple):
-    """An image's place in a turn. `number` counts through the sample's images."""
+    """An image's place in a turn. `number` counts through the sample's images.
 
-    number: int
+    While other people's turns are being read, these are what a turn says: its own number, if any, and the image's name.
+    """
+
+    number: int = UNNUMBERED
+    name: Any = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Turn(NamedTuple):
     """`role` is one of `ROLES`. Only an assistant's turn is `learned`, and its row may say not."""
 
     role: str
-    parts: Sequence[TurnPart]
+    parts: list[TurnPart]
     learned: bool = False
 
 
@@ -86,7 +91,7 @@ class Conversation:
 
         def read(part: Mapping[str, Any]) -> TurnPart:
             if part["type"] == "image":
-                return ImagePart(next(numbers, -1))
+                return ImagePart(next(numbers, UNNUMBERED))
             if part["type"] == "video":
                 return VideoPart()
             return region_in(part) if part.get(REGION) else checked_text(part["text"], "a turn")

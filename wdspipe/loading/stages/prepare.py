@@ -13,8 +13,8 @@ from xxhash import xxh3_64_intdigest
 from wdspipe.errors import Skip, UsageError
 from wdspipe.loading.plans.fetching import BlockSample
 from wdspipe.loading.shuffling import seed_of
-from wdspipe.samples.caption_lists import with_drawn_caption
 from wdspipe.samples.sample import Sample, new_sample
+from wdspipe.samples.storing import with_drawn_caption
 from wdspipe.samples.transforms import Transform, transformed
 from wdspipe.shards.members import UNREAD
 from wdspipe.shards.shard import RawSample, Shard

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from wdspipe.errors import BadSample
 from wdspipe.media.image import StoredImage
@@ -11,8 +11,17 @@ from wdspipe.samples.dialects.fields import check_fields, flag_in, is_filled, kn
 from wdspipe.samples.dialects.objects import with_objects
 from wdspipe.samples.dialects.rows import SYSTEM_PROMPTS, continued, speaker_of, turn_text, turns_field, without_answer
 from wdspipe.samples.members import media_refusal, refuse_media
-from wdspipe.samples.regions import Region
-from wdspipe.samples.turns import ACCEPTED, REGION, Conversation, ImagePart, Turn, TurnPart, VideoPart, region_in
+from wdspipe.samples.turns import (
+    ACCEPTED,
+    REGION,
+    UNNUMBERED,
+    Conversation,
+    ImagePart,
+    Turn,
+    TurnPart,
+    VideoPart,
+    region_in,
+)
 from wdspipe.shards.tables.roles import decoded_json, items_in
 
 # The text with which each trainer marks a medium's place in a question.
@@ -65,27 +74,6 @@ _BY_TYPE = {
 }
 
 
-class _Mention(NamedTuple):
-    """An image in a turn, before the images are counted.
-
-    Attributes:
-        name: its name, or the image itself, if the turn gives that.
-        number: which of the row's images it is, if the turn says. Some count from 0, and others from 1.
-    """
-
-    name: Any = None
-    number: int | None = None
-
-
-_RawPart: TypeAlias = str | _Mention | VideoPart | Region
-
-
-class _RawTurn(NamedTuple):
-    role: str
-    parts: list[_RawPart]
-    learned: bool = False
-
-
 def parse_conversation(
     row: Mapping[str, Any], images: Sequence[StoredImage], ignored: Container[str] = (), videos: int = 0
 ) -> Conversation:
@@ -130,7 +118,7 @@ def images_in_turns(row: Mapping[str, Any]) -> list[Any]:
     if all(len(turn) == 2 and _names_no_image(turn.get("value") or turn.get("content")) for turn in written):
         return []  # Most rows, which need not be parsed twice.
     return [
-        part.name for turn in _turns(row, written) for part in turn.parts if isinstance(part, _Mention) and part.name
+        part.name for turn in _turns(row, written) for part in turn.parts if isinstance(part, ImagePart) and part.name
     ]
 
 
@@ -187,14 +175,14 @@ def _check_one_text(what: str, given: dict[str, Any], names: Sequence[str], igno
     check_fields(what, {name: given[name] for name in others if given[name] != given[first]}, frozenset(), ignored)
 
 
-def _plain_turns(written: list[dict[str, Any]]) -> list[_RawTurn] | None:
+def _plain_turns(written: list[dict[str, Any]]) -> list[Turn] | None:
     """What `_turns` gives, several times as fast, where each turn is only a usual speaker and a text. Or else None."""
     roles = [_ROLES.get(str(turn.get("from") or turn.get("role")), _CALL) for turn in written]
     texts: list[Any] = [turn.get("value") or turn.get("content") for turn in written]
     is_plain = set(map(len, written)) == {2} and set(map(type, texts)) == {str} and _CALL not in roles
     if not (is_plain and "user" in roles and "assistant" in roles):
         return None
-    turns = [_RawTurn(role, [turn_text(text)], role == "assistant") for role, text in zip(roles, texts, strict=True)]
+    turns = [Turn(role, [turn_text(text)], role == "assistant") for role, text in zip(roles, texts, strict=True)]
     marked = [turn for turn, text in zip(turns, texts, strict=True) if "<" in text]
     if placeholder := _placeholder_in([turn.parts for turn in marked]):
         for turn in marked:
@@ -202,14 +190,14 @@ def _plain_turns(written: list[dict[str, Any]]) -> list[_RawTurn] | None:
     return turns
 
 
-def _turns(row: Mapping[str, Any], written: list[dict[str, Any]]) -> list[_RawTurn]:
+def _turns(row: Mapping[str, Any], written: list[dict[str, Any]]) -> list[Turn]:
     stored = [single for turn in written for single in _single_turns(turn)]
     contents = list(map(_typed_parts, stored))
     placeholder = _placeholder_in(contents)
     # ms-swift writes a text for pre-training as an answer that stands alone, with its images inside it.
     is_alone = len(stored) == 1 and turns_field(row) == "messages" and not _tools(row)
     is_document = is_alone and speaker_of(stored[0]) in ("assistant", "pretrain")
-    turns: list[_RawTurn] = []
+    turns: list[Turn] = []
     for turn, parts in zip(stored, contents, strict=True):
         if (role := _ROLES.get(speaker := speaker_of(turn))) is None:
             raise BadSample("bad conversation", f"a turn is from {speaker!r:.40}, not from {', '.join(_ROLES)}")
@@ -228,30 +216,30 @@ def _turns(row: Mapping[str, Any], written: list[dict[str, Any]]) -> list[_RawTu
         for call in calls:
             parts = [*parts, "\n" + call if parts else call]
         is_masked = any(flag_in(turn[name]) == 0 for name in turn.keys() & _WEIGHTS)
-        turns.append(_RawTurn(role, parts, role == "assistant" and not is_masked))
+        turns.append(Turn(role, parts, role == "assistant" and not is_masked))
     if not (is_document or {"user", "assistant"} <= {turn.role for turn in turns}):
         raise BadSample("bad conversation", "it needs a question and an answer")
     return turns
 
 
-def _placeholder_in(contents: list[list[_RawPart]]) -> re.Pattern[str] | None:
+def _placeholder_in(contents: list[list[TurnPart]]) -> re.Pattern[str] | None:
     """What marks the images' places in text. Where any image is a typed part, all are, and the rest is only text."""
     parts = [part for parts in contents for part in parts]
-    if any(isinstance(part, _Mention) for part in parts):
+    if any(isinstance(part, ImagePart) for part in parts):
         return None
     texts = [part for part in parts if isinstance(part, str) and "<" in part]
     return (_PLAIN if any(map(_PLAIN.search, texts)) else _NUMBERED) if texts else None
 
 
-def _split(parts: list[_RawPart], placeholder: re.Pattern[str]) -> list[_RawPart]:
+def _split(parts: list[TurnPart], placeholder: re.Pattern[str]) -> list[TurnPart]:
     """The parts, with the medium that it stands for in place of each placeholder."""
-    pieces: list[_RawPart] = []
+    pieces: list[TurnPart] = []
     for part in parts:
         if isinstance(part, str) and "<" in part:
             text, reached = part, 0
             for found in placeholder.finditer(text):
                 name, number = map(found.groupdict().get, ("name", "number"))
-                medium = VideoPart() if placeholder is _VIDEO else _Mention(name, int(number) if number else None)
+                medium = VideoPart() if placeholder is _VIDEO else ImagePart(int(number or UNNUMBERED), name)
                 pieces += text[reached : found.start()], medium
                 reached = found.end()
             part = text[reached:]
@@ -259,12 +247,12 @@ def _split(parts: list[_RawPart], placeholder: re.Pattern[str]) -> list[_RawPart
     return pieces
 
 
-def _with_own_images(parts: list[_RawPart], names: list[Any]) -> list[_RawPart]:
+def _with_own_images(parts: list[TurnPart], names: list[Any]) -> list[TurnPart]:
     """A turn may list its images beside its text. They fill its placeholders, or else go first."""
-    if not any(isinstance(part, _Mention) for part in parts):
-        return [*map(_Mention, names), *parts]
-    left = iter(names)
-    return [_Mention(next(left, None)) if isinstance(part, _Mention) and not part.name else part for part in parts]
+    named = (ImagePart(name=name) for name in names)
+    if not any(isinstance(part, ImagePart) for part in parts):
+        return [*named, *parts]
+    return [next(named, ImagePart()) if isinstance(part, ImagePart) and not part.name else part for part in parts]
 
 
 def _single_turns(turn: dict[str, Any]) -> list[dict[str, Any]]:
@@ -282,7 +270,7 @@ def _single_turns(turn: dict[str, Any]) -> list[dict[str, Any]]:
     return [*replies, turn | {"content": rest}] if rest else replies
 
 
-def _typed_parts(turn: dict[str, Any]) -> list[_RawPart]:
+def _typed_parts(turn: dict[str, Any]) -> list[TurnPart]:
     content = turn["value"] if turn.get("value") is not None else turn.get("content")
     if not content and turn.get("tool_calls"):
         return []
@@ -296,7 +284,7 @@ def _type_of(part: dict[str, Any]) -> str:
     return str(kind).removeprefix("input_").removeprefix("output_")
 
 
-def _typed_part(part: dict[str, Any]) -> _RawPart:
+def _typed_part(part: dict[str, Any]) -> TurnPart:
     given = {name: value for name, value in part.items() if value is not None}  # A table fills in every field.
     kind = _type_of(part)
     text = next((given[name] for name in (*_CONTENTS, kind) if name in given), None)
@@ -313,7 +301,7 @@ def _typed_part(part: dict[str, Any]) -> _RawPart:
         if isinstance(source := given.get("source"), dict):
             name = source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
         name = name["url"] if isinstance(name, dict) and "url" in name else name
-        return _Mention(name, int(given["index"]) if "index" in given and not name else None)
+        return ImagePart(name=name) if name else ImagePart(int(given.get("index", UNNUMBERED)))
     if kind in ("video", "video_url"):
         return VideoPart()
     refuse_media({kind: "a turn's part"})
@@ -338,20 +326,20 @@ def _tools(row: Mapping[str, Any]) -> list[Any]:
     return items_in(decoded_json(row.get("tools") or row.get("functions")) or [])
 
 
-def _with_system(row: Mapping[str, Any], turns: list[_RawTurn]) -> list[_RawTurn]:
+def _with_system(row: Mapping[str, Any], turns: list[Turn]) -> list[Turn]:
     prompt = next(filter(None, map(row.get, SYSTEM_PROMPTS)), None)
     if not prompt or (turns[0].role == "system" and turns[0].parts == [prompt]):
         return turns
     if len(turns) == 1:
         raise BadSample("bad conversation", "it has a system prompt and an answer, and no question")
     if turns[0].role == "system":
-        return [_RawTurn("system", [f"{turn_text(prompt)}\n", *turns[0].parts]), *turns[1:]]
-    return [_RawTurn("system", [turn_text(prompt)]), *turns]
+        return [Turn("system", [f"{turn_text(prompt)}\n", *turns[0].parts]), *turns[1:]]
+    return [Turn("system", [turn_text(prompt)]), *turns]
 
 
-def _image_numbers(mentions: list[_Mention], images: int) -> Sequence[int]:
+def _image_numbers(mentions: list[ImagePart], images: int) -> Sequence[int]:
     """The image that each mention stands for. Numbered ones may come in any order, and more than once."""
-    numbers = [mention.number for mention in mentions if mention.number is not None]
+    numbers = [mention.number for mention in mentions if mention.number != UNNUMBERED]
     if numbers and len(numbers) == len(mentions):
         first = min(1, *numbers)
         if {number - first for number in numbers} == set(range(images)):
@@ -362,7 +350,7 @@ def _image_numbers(mentions: list[_Mention], images: int) -> Sequence[int]:
     return range(images)
 
 
-def _with_videos_placed(raw: list[_RawTurn], videos: int, images: int) -> list[_RawTurn]:
+def _with_videos_placed(raw: list[Turn], videos: int, images: int) -> list[Turn]:
     """LLaVA-Video marks its video as if it were an image."""
     asking = [turn for turn in raw if turn.role != "assistant" or len(raw) == 1]
 
@@ -374,7 +362,7 @@ def _with_videos_placed(raw: list[_RawTurn], videos: int, images: int) -> list[_
             turn.parts[:] = _split(turn.parts, _VIDEO)
     if videos and not places() and not images:
         for turn in asking:
-            turn.parts[:] = [VideoPart() if isinstance(part, _Mention) else part for part in turn.parts]
+            turn.parts[:] = [VideoPart() if isinstance(part, ImagePart) else part for part in turn.parts]
     if videos and not places():
         next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [VideoPart(), "\n"] * videos
     for text in (part for turn in asking for part in turn.parts if isinstance(part, str) and "<" in part):
@@ -387,16 +375,16 @@ def _with_videos_placed(raw: list[_RawTurn], videos: int, images: int) -> list[_
     return raw
 
 
-def _with_images_placed(raw: list[_RawTurn], images: int) -> list[Turn]:
-    mentions = [part for turn in raw for part in turn.parts if isinstance(part, _Mention)]
+def _with_images_placed(raw: list[Turn], images: int) -> list[Turn]:
+    mentions = [part for turn in raw for part in turn.parts if isinstance(part, ImagePart)]
     numbers = iter(_image_numbers(mentions, images))
     if not mentions:
-        next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [_Mention(), "\n"] * images
+        next((turn for turn in raw if turn.role == "user"), raw[0]).parts[:0] = [ImagePart(), "\n"] * images
     turns = []
     for role, parts, learned in raw:
         placed: list[TurnPart] = []
         for part in parts:
-            if isinstance(part, _Mention):
+            if isinstance(part, ImagePart):
                 placed.append(ImagePart(next(numbers)))
             elif placed and isinstance(placed[-1], str) and isinstance(part, str):
                 placed[-1] += part
