@@ -13,10 +13,16 @@ from wdspipe.curate.sql import Database, columns_of, duckdb, file_literal, quote
 from wdspipe.curate.table import read_lines
 from wdspipe.errors import DataError, NotFoundError
 from wdspipe.sources.base import Rejected
-from wdspipe.sources.parsing.cells import NumberColumns, number_in
-from wdspipe.sources.parsing.delimited import MainColumn, Shape, delimited_rows
 from wdspipe.sources.parsing.json_files import TableRow
-from wdspipe.sources.parsing.tables import TextTable, read_table
+from wdspipe.sources.parsing.tables import (
+    MainColumn,
+    NumberColumns,
+    Shape,
+    TextTable,
+    delimited_rows,
+    number_in,
+    read_table,
+)
 from wdspipe.sources.parsing.text_files import ENCODING_HINT, read_head
 
 _KEY_NAMES = ("key", "__key__")

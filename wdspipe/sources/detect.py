@@ -16,7 +16,7 @@ from wdspipe.shards.members import is_video_name
 from wdspipe.sources.annotated.coco import Coco, Mdetr
 from wdspipe.sources.annotated.exports import CreateMl, Cvat, Via
 from wdspipe.sources.annotated.flickr import FlickrEntities
-from wdspipe.sources.annotated.grounding import Odvg, RefCoco, RefCocos, VisualGenome
+from wdspipe.sources.annotated.grounding import Grit, Odvg, PaliGemmaLines, RefCoco, RefCocos, StoredGrit, VisualGenome
 from wdspipe.sources.annotated.label_studio import LabelStudio
 from wdspipe.sources.annotated.shape_files import Dota, Kitti, LabelMe, Voc
 from wdspipe.sources.annotated.yolo import Yolo
@@ -24,18 +24,15 @@ from wdspipe.sources.base import SPLITS, Options, Source
 from wdspipe.sources.layout import TEXT_KINDS, USUAL_STEMS, Layout
 from wdspipe.sources.layouts.conversations import ConversationFile
 from wdspipe.sources.layouts.folder import ClassFolders, ImageFolder
-from wdspipe.sources.layouts.mmc4 import Mmc4
 from wdspipe.sources.layouts.shards import Extracted, Shards
 from wdspipe.sources.layouts.text import TextFiles, shard_folders
 from wdspipe.sources.parsing.text_files import suffix_of
 from wdspipe.sources.splits import SplitsApart, files_meant, splits_in_names, splits_meant
 from wdspipe.sources.tables.archives import Archives
 from wdspipe.sources.tables.columnar import Mds, Parquet, ParquetFolder, are_tables, open_stored
-from wdspipe.sources.tables.grit import Grit, StoredGrit
 from wdspipe.sources.tables.huggingface import PREFIX, HuggingFace
-from wdspipe.sources.tables.labelled import LabelledImages
-from wdspipe.sources.tables.open_images import OpenImages
-from wdspipe.sources.tables.paligemma import PaliGemmaLines
+from wdspipe.sources.tables.labels import LabelledImages, OpenImages
+from wdspipe.sources.tables.shapes import Mmc4
 from wdspipe.sources.tables.table import TableFile
 from wdspipe.storage import patterns, urls
 

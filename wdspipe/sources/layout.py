@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,14 +11,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from wdspipe.errors import BadSample, DataError, UsageError
-from wdspipe.shards.class_folders import is_image_name
-from wdspipe.shards.tables.roles import unloaded_subject
+from wdspipe.shards.class_folders import SPLIT_NAME, is_image_name
+from wdspipe.shards.tables.roles import SPLIT, match, unloaded_subject
 from wdspipe.sources.account import Account
 from wdspipe.sources.base import Record, Rejected, Source
 from wdspipe.sources.image_paths import ImageResolver, read_file
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row, json_rows, leading_rows, sound_rows
 from wdspipe.sources.parsing.text_files import ENCODING_HINT, NOT_UTF8, read_head, suffix_of
-from wdspipe.sources.splits import files_meant, rows_in_splits, short_name, split_column, splits_meant
+from wdspipe.sources.splits import OF_OTHER_SPLITS, files_meant, short_name, splits_meant
 
 TEXT_KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".token")
 USUAL_STEMS = ("metadata", "captions")
@@ -31,6 +32,7 @@ COLUMN_OPTIONS = frozenset(
 ROW_FAULTS = (BadSample, TypeError, ValueError, AttributeError, LookupError, OverflowError)
 """What code raises on meeting a row of another structure than it expects."""
 
+_OTHER_SPLIT_COLUMNS = "subset set partition phase data_split dataset_split split_name usage".split()
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _QUADRILATERAL = re.compile(r"\s*(-?\d+, ?){8}")
 """As in sets of scene text, where any words may follow."""
@@ -102,9 +104,12 @@ class Layout(Source):
 
     def read_image(self, name: str) -> bytes:
         """An image that the layout must see itself. Where the images lie in archives, their reader replaces this."""
-        path, _ = self.resolver.find(name)
-        self.account.use([path])
-        return read_file(path)
+        try:
+            path, _ = self.resolver.find(name)
+            self.account.use([path])
+            return read_file(path)
+        except BadSample as fault:
+            raise BadSample(fault.reason, ": ".join(filter(None, (name.partition("?")[0], fault.detail)))) from None
 
 
 class RowLayout(Layout):
@@ -127,7 +132,25 @@ class RowLayout(Layout):
         return sorted({short_name(row.get(column)) for row in sound_rows(self.rows())}) if column else []
 
     def rows_in(self, splits: str | None) -> TableRows:
-        return rows_in_splits(self.rows(), self.split_column, splits, self.path.name, self.account)
+        """The rows of the splits that were asked for. The others are counted."""
+        if splits and not self.split_column:
+            raise UsageError(f"--split does not apply to {self.path.name}, which has no column called {SPLIT}")
+        return self._rows_of(set(map(short_name, splits.split(",")))) if splits else self.rows()
+
+    def _rows_of(self, wanted: set[str]) -> TableRows:
+        counts: Counter[str] = Counter()
+        for row in self.rows():
+            if not isinstance(row, Rejected):
+                counts[split := short_name(row[1].get(str(self.split_column)))] += 1
+                if split not in wanted:
+                    self.account.left_out[f"rows {OF_OTHER_SPLITS}"] = counts.total() - sum(counts[s] for s in wanted)
+                    continue
+            yield row
+        held = ", ".join(f"{name} ({count:,})" for name, count in counts.most_common(10))
+        if wanted.isdisjoint(counts):
+            raise UsageError(f"choose with --split from the splits in {self.path.name}: {held}")
+        if absent := sorted(wanted.difference(counts)):
+            self.account.assume(f"No row is of the split {', '.join(absent)}: there are {held}.")
 
     @cached_property
     def first_row(self) -> TableRow:
@@ -145,7 +168,11 @@ class RowLayout(Layout):
 
     @cached_property
     def split_column(self) -> str | None:
-        return split_column(self.leading, self.names)
+        """The column called `split`, or else one such as `subset` whose values are names of splits."""
+        rows = self.leading
+        others = match(self.names, _OTHER_SPLIT_COLUMNS) if rows else []
+        fitting = (name for name in others if all(SPLIT_NAME.fullmatch(short_name(row.get(name))) for row in rows))
+        return next(iter(match(self.names, [SPLIT]) or fitting), None)
 
     def _seen_and_parsed(self, row: TableRow) -> Iterable[Record | Rejected]:
         self.account.see(row)

@@ -1,17 +1,12 @@
 """`--split`: which of a source's own splits it means, be they files, folders, lists or a column's values."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from wdspipe.errors import UsageError
-from wdspipe.shards.class_folders import SPLIT_NAME
-from wdspipe.shards.tables.roles import SPLIT, match
-from wdspipe.sources.account import Account
-from wdspipe.sources.base import SPLITS, Rejected
+from wdspipe.sources.base import SPLITS
 from wdspipe.sources.image_paths import folded_name
-from wdspipe.sources.parsing.json_files import TableRow, TableRows
 
 UNASSIGNED = "unassigned"
 """The split of whatever a source with splits puts in none."""
@@ -19,7 +14,6 @@ OF_OTHER_SPLITS = "of other splits"
 
 _SHORT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
-_OTHER_COLUMNS = ("subset", "set", "partition", "phase", "data_split", "dataset_split", "split_name", "usage")
 
 
 class SplitsApart(UsageError):
@@ -78,33 +72,3 @@ def chosen_splits(asked: str | None, names: Collection[str]) -> list[str]:
         only = f"only {', '.join(named)}" if named else "nor any other"
         raise UsageError(f"the source has no split {asked!r}, {only}")
     return splits_meant(asked, names)
-
-
-def split_column(leading: list[TableRow], names: Collection[str]) -> str | None:
-    """The column called `split`, or else one such as `subset` whose values are names of splits."""
-    others = match(names, _OTHER_COLUMNS) if leading else []
-    fitting = (name for name in others if all(SPLIT_NAME.fullmatch(short_name(row.get(name))) for row in leading))
-    return next(iter(match(names, [SPLIT]) or fitting), None)
-
-
-def rows_in_splits(rows: TableRows, column: str | None, asked: str | None, origin: str, account: Account) -> TableRows:
-    """The rows of the splits that were asked for. The others are counted."""
-    if asked and not column:
-        raise UsageError(f"--split does not apply to {origin}, which has no column called {SPLIT}")
-    if not column:
-        yield from rows
-        return
-    wanted = set(map(short_name, asked.split(","))) if asked else set()
-    counts: Counter[str] = Counter()
-    for row in rows:
-        if not isinstance(row, Rejected):
-            counts[split := short_name(row[1].get(column))] += 1
-            if wanted and split not in wanted:
-                account.left_out[f"rows {OF_OTHER_SPLITS}"] = counts.total() - sum(counts[name] for name in wanted)
-                continue
-        yield row
-    held = ", ".join(f"{name} ({count:,})" for name, count in counts.most_common(10))
-    if wanted and wanted.isdisjoint(counts):
-        raise UsageError(f"choose with --split from the splits in {origin}: {held}")
-    if absent := sorted(wanted.difference(counts)):
-        account.assume(f"No row is of the split {', '.join(absent)}: there are {held}.")

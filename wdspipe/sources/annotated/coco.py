@@ -11,9 +11,8 @@ from typing import Any
 
 from wdspipe.errors import BadSample, DataError
 from wdspipe.shards.tables.roles import match
-from wdspipe.sources.annotated.objects import CROWDS, NO_BOX, NO_WORDS
+from wdspipe.sources.annotated.objects import CROWDS, NO_BOX, NO_WORDS, check_box, may_be_refused
 from wdspipe.sources.base import Record, Rejected, folders_named
-from wdspipe.sources.box_fields import check_box, may_be_refused
 from wdspipe.sources.layout import TEXT_KINDS, Layout, id_of, parsed, required_caption, stated_size, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow, is_one_object, json_sections
 from wdspipe.sources.phrases import as_rows, join_spans, list_names

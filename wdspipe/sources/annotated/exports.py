@@ -13,11 +13,9 @@ from xml.etree.ElementTree import Element
 from wdspipe.errors import BadSample, DataError, StorageError, UsageError
 from wdspipe.shards.class_folders import is_visible
 from wdspipe.shards.tables.roles import decoded_json, items_in, match
-from wdspipe.sources.annotated.objects import Objects, number, numbers
+from wdspipe.sources.annotated.objects import Objects, check_box, number, numbers
 from wdspipe.sources.base import Record, Rejected
-from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import ROW_FAULTS, Layout, RowLayout, parsed, stated_size, text_of, without
-from wdspipe.sources.parsing.delimited import MainColumn
 from wdspipe.sources.parsing.json_files import (
     TableRow,
     TableRows,
@@ -27,7 +25,7 @@ from wdspipe.sources.parsing.json_files import (
     leading_rows,
     sound_rows,
 )
-from wdspipe.sources.parsing.tables import read_table
+from wdspipe.sources.parsing.tables import MainColumn, read_table
 from wdspipe.sources.parsing.xml_files import root_tag, xml_children
 from wdspipe.sources.splits import OF_OTHER_SPLITS, UNASSIGNED, chosen_splits
 

@@ -1,27 +1,41 @@
-"""The sets of phrases with boxes whose rows are JSON or the like: ODVG, RefCOCO, RefCOCOS and Visual Genome."""
+"""Published sets whose rows tie phrases to boxes: ODVG, RefCOCO, RefCOCOS, Visual Genome, GRIT and PaliGemma's."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from wdspipe.errors import BadSample, DataError, UsageError
+from wdspipe.samples.box_styles import box_style
 from wdspipe.shards.pickles.load import load_pickle
+from wdspipe.shards.tables.roles import bytes_or_path, images_in, listed
 from wdspipe.sources.annotated.coco import CocoFile, coco_folders, file_name
-from wdspipe.sources.annotated.objects import NO_WORDS
-from wdspipe.sources.base import Phrase, Record, Rejected
-from wdspipe.sources.box_fields import check_box
+from wdspipe.sources.annotated.objects import NO_WORDS, check_box
+from wdspipe.sources.base import Options, Phrase, Record, Rejected
 from wdspipe.sources.layout import RowLayout, by_id, id_of, parsed, required_caption, stated_size, text_of, without
-from wdspipe.sources.parsing.json_files import TableRow, TableRows
+from wdspipe.sources.layouts.conversations import conversation_record
+from wdspipe.sources.layouts.shards import Shards
+from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows, sound_rows
 from wdspipe.sources.phrases import as_rows, join_spans, list_names
+from wdspipe.sources.stored import Stored
+from wdspipe.sources.tables.columnar import Parquet
 
 _REFS = re.compile(r"refs\(.*\)\.p(kl|ickle)?", re.IGNORECASE)
 
 _OF_A_GENOME_BOX = "x y w h width height name names phrase synsets merged_object_ids objects relationships"
 _EMPTY = "images with no region or relationship"
+
+_GRIT_IMAGE = "image_bytes"
+_GRIT_LISTS = ("noun_chunks", "ref_exps")
+
+_PALIGEMMA = box_style("paligemma")
+_FINDING = re.compile(r"\s*(?:<image>\s*)?(?:detect|segment)\b(?P<sought>.*)", re.IGNORECASE | re.DOTALL)
+_CAPTIONING = re.compile(r"\s*(<image>\s*)?(cap|caption|describe)( [a-z]{2,3})?\s*", re.IGNORECASE)
 
 
 class Odvg(RowLayout):
@@ -242,3 +256,114 @@ def _name(thing: TableRow) -> str:
 def _box(thing: TableRow) -> list[Any]:
     width, height = ("w", "h") if "w" in thing else ("width", "height")
     return [thing["x"], thing["y"], thing[width], thing[height]]
+
+
+class Grit(RowLayout):
+    """Captions with `noun_chunks` as their phrases, or with `--span-column` the `ref_exps` that contain those."""
+
+    name = "grit"
+    read_fields = "caption noun_chunks ref_exps image_bytes width height"
+    reads = RowLayout.reads | {"span_column", "box_format"}
+    image_columns: Sequence[str] = (_GRIT_IMAGE,)
+
+    def fits(self) -> bool:
+        return any(name in self.first_row for name in _GRIT_LISTS)
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        column = self.options.span_column or _GRIT_LISTS[_GRIT_LISTS[0] not in row]
+        entries = listed(row[column].tolist() if hasattr(row[column], "tolist") else row[column]) or []
+        image = next(iter(images_in(row, self.image_columns)), None)
+        if any(len(entry) < 6 for entry in entries):
+            raise BadSample("bad box", "an entry is not [start, end, x1, y1, x2, y2, score]")
+        entries = sorted(entries, key=lambda entry: (float(entry[0]), float(entry[1]), -sum(map(float, entry[6:7]))))
+        names = (row[name] for name in ("image", "file_name", "key", "id", "url") if row.get(name) is not None)
+        yield Record(
+            image=bytes_or_path(image) or id_of(next(names, "")),
+            caption=required_caption(row.get("caption")),
+            boxes=[entry[2:6] for entry in entries],
+            box_format="xyxy-fraction",
+            spans=[entry[:2] for entry in entries],
+            # img2dataset writes its own result as width and height. Its borders then show as another shape.
+            size=stated_size(row, "original_width", "original_height") or stated_size(row),
+            info=without(row, *self.image_columns, "caption"),
+        )
+
+
+class StoredGrit(Stored, Grit):
+    """The rows of parquet, or the `json` of shards whose boxes are not stored already."""
+
+    def __init__(self, container: Shards | Parquet) -> None:
+        super().__init__(container.location, container.options)
+        self._container, self.shards = container, container.shards
+        if isinstance(container, Parquet):
+            self.image_columns = container.image_columns
+
+    def fits(self) -> bool:
+        return any(name in row for row in leading_rows(self.rows(), 3) for name in _GRIT_LISTS)
+
+    def rows(self) -> TableRows:
+        container = self._container
+        return container.rows() if isinstance(container, Parquet) else map(_grit_row, container.records())
+
+
+def _grit_row(record: Record | Rejected) -> tuple[str, TableRow] | Rejected:
+    if isinstance(record, Rejected):
+        return record
+    try:
+        row = dict(json.loads(record.members.get("json", b"{}")) if "boxes.pyd" not in record.members else {})
+    except (TypeError, ValueError) as error:
+        return Rejected(record.where, "invalid JSON", str(error))
+    caption = record.members.get("txt", b"").decode(errors="surrogateescape")
+    return record.where, {"caption": caption, **row, _GRIT_IMAGE: record.image}
+
+
+class PaliGemmaLines(RowLayout):
+    """JSON lines of an `image`, a `prefix` that states the task, and the `suffix` to be learned.
+
+    A file of detection alone gives boxes, one of captioning alone captions, and any other conversations.
+    """
+
+    name = "paligemma"
+    read_fields = "prefix suffix"
+    reads = RowLayout.reads | {"box_style"}
+
+    def __init__(self, location: str | Path, options: Options) -> None:
+        super().__init__(location, replace(options, box_style=options.box_style or _PALIGEMMA.name))
+
+    def fits(self) -> bool:
+        return self.options.caption_column is None and self.first_row.keys() >= {"image", "prefix", "suffix"}
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        image, info = text_of(row["image"]), without(row, "image", "suffix")
+        prefix, suffix = text_of(row["prefix"]), text_of(row["suffix"])
+        if self._task is _CAPTIONING:
+            yield Record(image=image, caption=required_caption(suffix), info=info)
+        elif self._task is _FINDING:
+            yield _with_locations(Record(image=image, info=info), prefix, suffix)
+        else:
+            turns = [{"role": "user", "content": prefix}, {"role": "assistant", "content": suffix}]
+            yield conversation_record({**without(row, "prefix", "suffix"), "messages": turns}, self)
+
+    @cached_property
+    def _task(self) -> re.Pattern[str] | None:
+        """The pattern that every prefix fits."""
+        fitting = [_FINDING, _CAPTIONING]
+        for row in sound_rows(self.rows()):
+            if isinstance(prefix := row.get("prefix"), str):
+                fitting = [task for task in fitting if task.fullmatch(prefix)]
+        return next(iter(fitting), None)
+
+
+def _with_locations(record: Record, prefix: str, suffix: str) -> Record:
+    found = _PALIGEMMA.find(suffix)
+    bounds = [0, *(place for one in found for place in (one.start, one.end)), len(suffix)]
+    between = "".join(suffix[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True))
+    if rest := between.replace("<eos>", "").strip(" \t\r\n;"):
+        raise BadSample("bad box", f"{rest!r:.60} is not four <loc> tokens and a label")
+    sought = _FINDING.sub(r"\g<sought>", prefix).strip()
+    if not all(one.phrase for one in found) and (";" in sought or not sought):
+        raise BadSample("bad box", "it has no label, and the prefix does not name just one thing")
+    record.caption, record.spans = list_names([one.phrase or sought for one in found for _ in one.marks])
+    record.boxes, record.box_format = [box for one in found for box in one.marks.tolist()], "xyxy-fraction"
+    record.notes = {"masks left out, whose boxes are kept": suffix.count("><seg") // 16}
+    return record

@@ -12,9 +12,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from wdspipe.errors import BadSample
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.tables.roles import items_in
-from wdspipe.sources.annotated.objects import Objects, number
+from wdspipe.sources.annotated.objects import Objects, check_box, number
 from wdspipe.sources.base import Record
-from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import ROW_FAULTS, RowLayout, required_caption, stated_size, without
 from wdspipe.sources.parsing.json_files import TableRow, sound_rows
 from wdspipe.storage.urls import without_signatures

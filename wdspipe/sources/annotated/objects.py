@@ -1,13 +1,15 @@
-"""What the layouts of annotation tools share: named shapes as a grounded caption."""
+"""What the layouts of boxes share: named shapes as a grounded caption, and the fields that may stand beside a box."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from wdspipe.errors import BadSample
-from wdspipe.sources.base import Record
+from wdspipe.samples.dialects.fields import check_fields, flag_in, known_fields, unknown_names
+from wdspipe.sources.base import Options, Record
 from wdspipe.sources.layout import text_of
 from wdspipe.sources.phrases import list_names
 
@@ -16,6 +18,14 @@ Point: TypeAlias = tuple[float, float]
 NO_BOX = "images with no box, whose caption is empty"
 NO_WORDS = "boxes with no words, which are left out"
 CROWDS = "crowd boxes left out (see --keep-crowds)"
+
+_HARMLESS = (
+    "area score confidence conf probability difficult difficulty truncated truncation occluded occlusion pose color "
+    "iscrowd isbbox ignore segmentation mask keypoints num_keypoints supercategory attributes flags description "
+    "metadata z_order"
+)
+_TURNS = ("rotation", "angle", "theta")
+_NOTHING_AT_ZERO = (*_TURNS, "rotated", "direction")
 
 
 class Objects:
@@ -100,3 +110,36 @@ def corners_around(points: Iterable[Sequence[Any]]) -> list[float]:
         raise BadSample("bad box", "a shape has no points")
     xs, ys = zip(*pairs, strict=True)
     return [min(xs), min(ys), max(xs), max(ys)]
+
+
+def check_box(given: Mapping[str, Any], read: str, options: Options, name: object = None) -> None:
+    """Refuse a field beside a box's numbers that is not known to be harmless: it may turn, move or rename the box.
+
+    `read` names the fields that the layout reads, with spaces between them. One may also repeat the box's `name`.
+    """
+    if isinstance(attributes := given.get("attributes"), dict):  # They are free text, but CVAT keeps a turn there.
+        given = {**given, **{turn: attributes[turn] for turn in _TURNS if turn in attributes}}
+    if not unknown_names(tuple(given), _known(read)):
+        return
+    telling = {
+        field: value
+        for field, value in given.items()
+        if not (field in _NOTHING_AT_ZERO and flag_in(value) == 0) and not (isinstance(value, str) and value == name)
+    }
+    check_fields("a box", telling, _known(read), options.ignore_fields)
+
+
+def may_be_refused(boxes: Sequence[Mapping[str, Any]], read: str) -> bool:
+    """A quick look at all of an image's boxes. If it is false, `check_box` passes each."""
+    names = set().union(*boxes)
+    return "attributes" in names or bool(unknown_names(tuple(names), _known(read)))
+
+
+def turns_in(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a table's row, the columns that would turn its boxes."""
+    return {name: value for name, value in row.items() if name.lower().removesuffix("s") in _TURNS}
+
+
+@cache
+def _known(read: str) -> frozenset[str]:
+    return known_fields(read, _HARMLESS)

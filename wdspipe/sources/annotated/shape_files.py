@@ -12,10 +12,9 @@ from typing import Any, ClassVar
 from xml.etree.ElementTree import Element
 
 from wdspipe.errors import BadSample, DataError
-from wdspipe.sources.annotated.objects import Objects, corners_around, number
+from wdspipe.sources.annotated.objects import Objects, check_box, corners_around, number
 from wdspipe.sources.annotated.per_image import ImageAndFile, PerImage
 from wdspipe.sources.base import Record
-from wdspipe.sources.box_fields import check_box
 from wdspipe.sources.layout import stated_size, without
 from wdspipe.sources.parsing.json_files import TableRow, read_json
 from wdspipe.sources.parsing.text_files import read_text

@@ -5,8 +5,8 @@ Boxes and points that they have as text are counted, or with `--box-style` made 
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -51,21 +51,19 @@ class ConversationFile(RowLayout):
 
 def conversation_record(row: TableRow, source: Layout) -> Record:
     """A row that holds turns, from any layout."""
-    row = _with_image_map_placed(with_turns(row))
-    if turns_field(row) is None:
+    row, options, account = with_turns(row), source.options, source.account
+    if (field := turns_field(row)) is None:
         raise BadSample("bad conversation", 'it needs "conversations" or "messages": a list of turns')
-    texts = _texts(row)
+    row = _with_image_map_placed(row, field)
+    images, info = _images_and_rest(row, options.image_column)
+    account.read_fields |= {"messages", ACCEPTED} if options.question else fields_read(row)
+    account.read_fields.update([options.image_column] if options.image_column else image_fields(row))
+    account.read_fields |= fields_for_videos(row) if video_fields(row) else set()
+    if options.box_style:
+        info = _with_marks_lifted(info, field, images, source)
+    texts = _texts(info[field])
     "".join(texts).encode()  # Raises for text in another encoding.
-    images, info = _images_and_rest(row, source.options.image_column)
-    source.account.read_fields |= {"messages", ACCEPTED} if source.options.question else fields_read(row)
-    source.account.read_fields.update(
-        [source.options.image_column] if source.options.image_column else image_fields(row)
-    )
-    source.account.read_fields |= fields_for_videos(row) if video_fields(row) else set()
-    if source.options.box_style:
-        info = _with_marks_lifted(info, box_style(source.options.box_style), images, source)
-    notes = _notes_on(_texts(info) if source.options.box_style else texts)
-    return Record(image=images[0] if images else None, more_images=images[1:], info=info, notes=notes)
+    return Record(image=images[0] if images else None, more_images=images[1:], info=info, notes=_notes_on(texts))
 
 
 def _images_and_rest(row: TableRow, column: str | None) -> tuple[list[bytes | str], TableRow]:
@@ -80,93 +78,67 @@ def _images_and_rest(row: TableRow, column: str | None) -> tuple[list[bytes | st
     return images, ({"image": path} if path else {}) | without(rest, *([column] if column else image_fields(row)))
 
 
-def _with_image_map_placed(row: TableRow) -> TableRow:
+def _with_image_map_placed(row: TableRow, field: str) -> TableRow:
     """MiniCPM's `image` maps placeholders such as `<image_00>` to names. Each name goes where its placeholder stood."""
     names = row.get("image")
     if not (isinstance(names, dict) and names and all(map(_IMAGE_KEY.fullmatch, names))):
         return row
     names = {key: text_of(name) for key, name in names.items() if name is not None}  # A table fills in every field.
-    if unknown := {key for text in _texts(row) for key in _IMAGE_KEY.findall(text)} - names.keys():
+    if unknown := {key for text in _texts(row[field]) for key in _IMAGE_KEY.findall(text)} - names.keys():
         raise BadSample("bad conversation", f"its map of images has no {min(unknown)}")
-    row = _map_texts(without(row, "image"), partial(_IMAGE_KEY.sub, lambda key: f"<img>{names[key[0]]}</img>"))
+    row = without(row, "image") | {field: deepcopy(row[field])}
+    for holder, at in _text_places(row[field]):
+        holder[at] = _IMAGE_KEY.sub(lambda key: f"<img>{names[key[0]]}</img>", holder[at])
     if unplaced := set(names.values()).difference(map(str, image_names(row))):
         raise BadSample("bad conversation", f"no question has a place for the image {min(unplaced):.80}")
     return row
 
 
-def _map_texts(row: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """The row with the text of each turn changed, wherever its dialect has it."""
-
-    def changed(content: Any) -> Any:
-        if isinstance(content, list):
-            return list(map(changed, content))
-        if isinstance(content, dict):
-            name = "value" if content.get("type") == "text" and "value" in content else "text"
-            return {**content, name: change(content[name])} if isinstance(content.get(name), str) else content
-        return change(content) if isinstance(content, str) else content
-
-    field = turns_field(row)
-    if field is None:
-        return dict(row)
-    turns = [turn | {name: changed(turn[name]) for name in _CONTENTS if name in turn} for turn in row[field]]
-    return {**row, field: turns}
+def _text_places(turns: list[TableRow]) -> Iterator[tuple[Any, Any]]:
+    """Where the turns have their texts, whatever the dialect: each as what holds it, and its key or index there."""
+    return (place for turn in turns for name in _CONTENTS if name in turn for place in _places_in(turn, name))
 
 
-def _texts(row: Mapping[str, Any]) -> list[str]:
-    turns = row.get(turns_field(row) or "", ())
-    texts = [turn.get("value") or turn.get("content") for turn in turns if len(turn) == 2]
-    if len(texts) == len(turns) and set(map(type, texts)) == {str}:  # Most turns are a speaker and a text.
-        return texts
-    texts = []
-
-    def collect(text: str) -> str:
-        texts.append(text)
-        return text
-
-    _map_texts(row, collect)
-    return texts
+def _places_in(holder: Any, at: Any) -> list[tuple[Any, Any]]:
+    content = holder[at]
+    if isinstance(content, dict):
+        holder, at = content, "value" if content.get("type") == "text" and "value" in content else "text"
+        content = holder.get(at)
+    elif isinstance(content, list):
+        return [place for number in range(len(content)) for place in _places_in(content, number)]
+    return [(holder, at)] if isinstance(content, str) else []
 
 
-def _with_marks_lifted(row: TableRow, style: NamedStyle, images: list[bytes | str], source: Layout) -> TableRow:
+def _texts(turns: list[TableRow]) -> list[str]:
+    return [holder[at] for holder, at in _text_places(turns)]
+
+
+def _with_marks_lifted(row: TableRow, field: str, images: list[bytes | str], source: Layout) -> TableRow:
     """Boxes and points that the turns write as text become `objects`, with placeholders where they stood."""
-    if not any(list(_marks_in(text, style)) for text in _texts(row)):
+    style = box_style(str(source.options.box_style))
+    if not any(list(_marks_in(text, style)) for text in _texts(row[field])):
         return row
     if row.get("objects"):
         raise BadSample("bad conversation", "it has boxes both in its text and in objects")
     if len(images) != 1:
         raise BadSample("bad boxes", f"boxes in text need one image to lie on, and the row has {len(images)}")
     size = read_header(source.read_image(images[0]) if isinstance(images[0], str) else images[0]).size
-    lifter = _Lifter(style, _pixel_frame(size, source) if style.needs_size else size)
-    return _map_texts(row, lifter) | {"objects": lifter.objects()}
-
-
-def _pixel_frame(size: Size, source: Layout) -> Size:
-    """Qwen2.5-VL's pixels are the file's, unless the user says that they are of the image as Qwen resizes it."""
-    if source.options.box_pixels is None:
+    # Qwen2.5-VL's pixels are the file's, unless the user says that they are of the image as Qwen resizes it.
+    if style.needs_size and source.options.box_pixels:
+        size = within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, source.options.box_pixels)
+    elif style.needs_size:
         source.account.assume("Coordinates in text count the pixels of each image's file (see --box-pixels).")
-        return size
-    return within_budget(size, _QWEN_STEP, 4 * _QWEN_STEP**2, source.options.box_pixels)
 
-
-class _Lifter:
-    """Puts placeholders where a row's texts have marks in a style, and collects those in order."""
-
-    def __init__(self, style: NamedStyle, size: Size) -> None:
-        self._style, self._size = style, size
-        self._phrases: list[str] = []
-        self._rows: list[list[float]] = []
-
-    def __call__(self, text: str) -> str:
-        pieces, reached = [], 0
-        for start, end, phrase, rows in sorted(_marks_in(text, self._style, self._size), key=lambda mark: mark.start):
+    turns, phrases, boxes = deepcopy(row[field]), [], []
+    for holder, at in _text_places(turns):
+        text, pieces, reached = holder[at], [], 0
+        for start, end, phrase, rows in sorted(_marks_in(text, style, size), key=lambda mark: mark.start):
             pieces += [text[reached:start], REFERENCE if phrase else "", BOX_PLACEHOLDER * len(rows)]
-            self._phrases += [phrase] if phrase else []
-            self._rows += rows.tolist()
+            phrases += [phrase] if phrase else []
+            boxes += rows.tolist()
             reached = end
-        return "".join([*pieces, text[reached:]])
-
-    def objects(self) -> dict[str, object]:
-        return {"ref": self._phrases, "bbox": self._rows, "bbox_type": "norm1"}
+        holder[at] = "".join([*pieces, text[reached:]])
+    return row | {field: turns, "objects": {"ref": phrases, "bbox": boxes, "bbox_type": "norm1"}}
 
 
 def _marks_in(text: str, style: NamedStyle, size: Size = (1, 1)) -> Iterator[Written]:

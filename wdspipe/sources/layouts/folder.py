@@ -1,8 +1,9 @@
 """A folder of images or videos: each beside its `.txt` or `.json`, or in class folders, or with nothing else."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -10,17 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from wdspipe.errors import BadSample, DataError, UsageError
+from wdspipe.media.decoding import decode_pil
 from wdspipe.samples.dialects.rows import has_turns, turns_field
 from wdspipe.shards.class_folders import SPLIT_NAME, class_level, images_of_other_splits, is_image_name, walk_files
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.tables.roles import Schema, pairs_are_turns
 from wdspipe.sources.annotated.yolo import Yolo
 from wdspipe.sources.base import Record, Rejected, content_digest, digest_of
-from wdspipe.sources.image_paths import file_size, is_medium_name, stem_of
+from wdspipe.sources.image_paths import file_size, is_medium_name, read_file, stem_of
 from wdspipe.sources.layout import ABOUT_THE_SET, COLUMN_OPTIONS, Layout, is_numbers, parsed, required_caption
 from wdspipe.sources.layouts.conversations import conversation_record
-from wdspipe.sources.layouts.masks import masks_among
 from wdspipe.sources.parsing.json_files import TableRow, read_json
 from wdspipe.sources.parsing.text_files import read_annotation_text, suffix_of
 from wdspipe.sources.tables.columns import Columns, names_in
@@ -39,6 +42,13 @@ _WORD = re.compile(r"""[^\s"'<>,;:|/\\=#()]+""")
 _LEADING_ID = re.compile(r'^"?([^\s",;|]+)"?[ \t,;|]+\S', re.MULTILINE)
 _QUOTED = re.compile(r'[">]([^"<>\s]+)["<]')
 _MOST_EXAMINED = 200
+
+_MASK_WORD = re.compile(
+    r"(?<![a-z])(masks?|seg|segmentation\w*|semantic|instances?|panoptic|labels?|annotations?|parts|trimaps?|gt\w*"
+    r"|ground.?truth)(?![a-z])"
+)
+_LOSSY = (".jpg", ".jpeg")
+_EXAMINED_MASKS = 5
 
 
 class _ImageFile(NamedTuple):
@@ -150,9 +160,9 @@ class ImageFolder(Layout):
 
     @cached_property
     def _masks(self) -> set[str]:
-        """They are never samples."""
+        """Segmentation masks must not pass for photographs, so they are never samples."""
         names = [prefix + name for prefix, files in self._files.items() for name in filter(is_image_name, files)]
-        return masks_among(names, self.path)
+        return _masks_among(names, self.path)
 
     @cached_property
     def _orphans(self) -> list[str]:
@@ -338,3 +348,29 @@ def _beside(files: dict[str, str], stems: tuple[str, str], suffixes: tuple[str, 
             if found := files.get(stem + suffix) or files.get(stem.lower() + suffix):
                 return found
     return None
+
+
+def _masks_among(names: Collection[str], folder: Path) -> set[str]:
+    """A mask has a word such as `seg` in its path, is named after an image that has none, and is mostly flat."""
+    doubtful = {name for name in names if _MASK_WORD.search(name.lower())}
+    photos = (
+        {stem for name in names if name not in doubtful for stem in _shortened_stems(name)[:2]} if doubtful else set()
+    )
+    masks = sorted(name for name in doubtful if not photos.isdisjoint(_shortened_stems(name)))
+    lossless = [name for name in masks if not name.lower().endswith(_LOSSY)]
+    flat = [_is_flat(folder / name) for name in islice(lossless or masks, _EXAMINED_MASKS)]
+    return set(masks) if 2 * sum(flat) > len(flat) else set()
+
+
+def _shortened_stems(name: str) -> list[str]:
+    """`a_1_seg.png` gives `a_1_seg`, `a_1` and `a`."""
+    words = re.split(r"[_.-]", os.path.splitext(os.path.basename(name))[0].lower())
+    return ["_".join(words[:count]) for count in range(len(words), 0, -1)]
+
+
+def _is_flat(path: Path) -> bool:
+    """Whether nearly every pixel equals its neighbour, as in no photograph."""
+    with suppress(BadSample):
+        pixels = np.asarray(decode_pil(read_file(str(path))))
+        return bool(pixels.shape[1] < 2 or (pixels[:, 1:] == pixels[:, :-1]).all(axis=2).mean() > 0.85)
+    return False

@@ -32,7 +32,7 @@ from wdspipe.sources.parsing.json_files import sound_rows
 from wdspipe.sources.parsing.text_files import suffix_of
 from wdspipe.sources.splits import files_meant
 from wdspipe.sources.tables.columnar import Parquet
-from wdspipe.sources.tables.open_images import OpenImages
+from wdspipe.sources.tables.labels import OpenImages
 from wdspipe.sources.tables.table import Table, TableFile
 from wdspipe.sources.videos import with_videos_lifted
 

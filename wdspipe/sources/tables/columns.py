@@ -9,20 +9,34 @@ from wdspipe.errors import BadSample, UsageError
 from wdspipe.samples.dialects.media import image_or_name
 from wdspipe.shards.tables import roles
 from wdspipe.shards.tables.roles import BOX_COLUMNS, ColumnRoles, Schema, folded, listed, match
+from wdspipe.sources.annotated.objects import check_box, turns_in
 from wdspipe.sources.base import Options, Phrase, Record
-from wdspipe.sources.box_fields import check_box, turns_in
 from wdspipe.sources.box_formats import BOX_FORMATS
 from wdspipe.sources.image_paths import folded_name
 from wdspipe.sources.layout import id_of, stated_size, text_of
-from wdspipe.sources.parsing.cells import BOX_NAMES, boxes_in, cell_of, spans_in
 from wdspipe.sources.parsing.json_files import TableRow
-from wdspipe.sources.phrases import list_names
+from wdspipe.sources.phrases import as_rows, list_names
 
+_BOX_NAMES: dict[tuple[str, ...], str] = {
+    ("xmin", "ymin", "xmax", "ymax"): "xyxy",
+    ("x1", "y1", "x2", "y2"): "xyxy",
+    ("x0", "y0", "x1", "y1"): "xyxy",
+    ("xtl", "ytl", "xbr", "ybr"): "xyxy",
+    ("left", "top", "right", "bottom"): "xyxy",
+    ("x", "y", "w", "h"): "xywh",
+    ("x", "y", "width", "height"): "xywh",
+    ("left", "top", "width", "height"): "xywh",
+    ("bboxx", "bboxy", "bboxwidth", "bboxheight"): "xywh",
+    ("cx", "cy", "w", "h"): "cxcywh",
+    ("xcenter", "ycenter", "width", "height"): "cxcywh",
+}
+"""Names for a box's four numbers, and the order that they state."""
+_NUMBERS = re.compile(r"-?[\d.]+((, *| +)-?[\d.]+)+")
 _PHRASES = "phrases phrase labels categories".split()
 _INNER_PHRASES = "phrase text name category categories label".split()
 _BOX_LABELS = "class_name label_name category_name label cls class category name class_id category_id label_id".split()
 """These name a box where no caption does."""
-_BOX_FIELDS = " ".join(["start end", *(name for names in BOX_NAMES for name in names)])
+_BOX_FIELDS = " ".join(["start end", *(name for names in _BOX_NAMES for name in names)])
 _SIDES = [(f"{of}width", f"{of}height") for of in ("original", "image", "img", "")]
 """img2dataset states both sizes. Boxes are for the original, so a border that it added shows as another shape."""
 _NEVER_A_PHRASE = re.compile(
@@ -73,6 +87,11 @@ class Columns:
 
     def listed(self) -> str:
         return "it has " + (", ".join(self.names[:20]) or "no columns")
+
+    def mostly(self, name: str, pattern: re.Pattern[str]) -> bool:
+        """Whether most of a column's first cells are such text."""
+        cells = [row.get(name) for row in self.leading]
+        return 2 * sum(isinstance(cell, str) and bool(pattern.fullmatch(cell)) for cell in cells) > len(cells)
 
     def read_fields(self) -> set[str]:
         """The columns that stay in `json` although they have a role."""
@@ -236,11 +255,11 @@ class Columns:
         """The boxes of each span or phrase, and their format."""
         form = self._box_format or str(_first(row, self._formats)[1]).strip().lower()
         if not self.corners:
-            groups = boxes_in(_first(row, self.boxes)[1], form)
+            groups = _box_groups(_first(row, self.boxes)[1], form)
         elif all(row.get(name) in (None, "") for name in self.corners):
             groups = []
         else:
-            box = boxes_in({name: row.get(name) for name in self.corners}, form)[0][0]
+            box = _box_groups({name: row.get(name) for name in self.corners}, form)[0][0]
             groups = [[list(box.values()) if isinstance(box, dict) else box]]
         if any(groups) and form not in BOX_FORMATS:
             raise BadSample("bad box", f"its box_format is not one of {', '.join(BOX_FORMATS)}")
@@ -272,7 +291,7 @@ class Columns:
             forms.add(record.box_format)
             boxes += [box for group in groups for box in group]
             phrases += named and _for_each_box(named, groups)
-            spans += _for_each_box(spans_in(_first(row, self._spans)[1]), groups) if self._spans else []
+            spans += _for_each_box(_spans_in(_first(row, self._spans)[1]), groups) if self._spans else []
         if len(forms) > 1:
             raise BadSample("bad box", "the rows of one image differ in box_format")
         record.box_format = next(iter(forms), record.box_format)
@@ -326,7 +345,7 @@ def _is_index(value: Any) -> bool:
 
 def _corner_columns(names: Sequence[str], prefix: str = "") -> Iterator[list[str]]:
     """Each set of four columns that give a box."""
-    found = (match(names, [prefix + corner for corner in corners]) for corners in BOX_NAMES)
+    found = (match(names, [prefix + corner for corner in corners]) for corners in _BOX_NAMES)
     return (columns for columns in found if len(columns) == 4)
 
 
@@ -354,3 +373,51 @@ def _for_each_box(values: Sequence[Any], groups: list[list[Any]]) -> list[Any]:
 
 def _caption(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else text_of(value)
+
+
+def cell_of(row: Mapping[str, Any], name: str) -> Any:
+    """A column's value, or as in `objects.bbox` a field of its object, or of each of its objects."""
+    if (value := row.get(name)) is None and "." in name:
+        outer, _, inner = name.partition(".")
+        if isinstance(holder := row.get(outer), list):
+            value = [item.get(inner) for item in holder]
+        elif isinstance(holder, dict):
+            value = holder.get(inner)
+    return value.tolist() if value is not None and hasattr(value, "tolist") else value
+
+
+def _spans_in(cell: Any) -> list[Any]:
+    return [[span.get("start"), span.get("end")] if isinstance(span, dict) else span for span in _items(cell, "span")]
+
+
+def _box_groups(cell: Any, box_format: str) -> list[list[Any]]:
+    """The boxes of each span or phrase. That is one, unless the cell nests them a level deeper."""
+    groups = [item if _is_group(item) else [item] for item in _items(cell, "box")]
+    return [[_in_order(box, box_format) if isinstance(box, dict) else box for box in group] for group in groups]
+
+
+def _items(cell: Any, what: str) -> list[Any]:
+    value = listed(cell)
+    if isinstance(value, str) and _NUMBERS.fullmatch(value.strip()):
+        value = value.replace(",", " ").split()
+    if isinstance(value, dict) and all(isinstance(field, list) for field in value.values()):
+        return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
+    if isinstance(value, dict):
+        return [value]
+    return value if isinstance(value, list) and value and isinstance(value[0], dict) else as_rows(value, what)
+
+
+def _is_group(item: Any) -> bool:
+    return isinstance(item, list | tuple) and (not item or isinstance(item[0], list | tuple | dict))
+
+
+def _in_order(box: dict[str, Any], box_format: str) -> Any:
+    """Numbers with names in the format's order. `x, y` may be a corner or the centre, but `w, h` are never a corner."""
+    values = {folded(name): value for name, value in box.items()}
+    for names, order in _BOX_NAMES.items():
+        if all(name in values for name in names):
+            if ("wh" in order) != ("wh" in box_format) or (order == "cxcywh" and order not in box_format):
+                raise BadSample("bad box", f"{', '.join(names)} do not fit {box_format}: use --box-format {order}")
+            first, second, third, fourth = (values[name] for name in names)
+            return [second, first, fourth, third] if box_format.startswith("yxyx") else [first, second, third, fourth]
+    return box

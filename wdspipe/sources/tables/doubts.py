@@ -46,13 +46,13 @@ def check_questions(columns: Columns) -> None:
         return
     names = [name for name in columns.names if "." not in name]
     answers = [name for name in names if _ANSWERS.fullmatch(folded(name))]
-    asking = [name for name in names if _mostly(columns, name, re.compile(r"[^?？]*[?？].*", re.DOTALL))]
+    asking = [name for name in names if columns.mostly(name, re.compile(r"[^?？]*[?？].*", re.DOTALL))]
     if columns.captions:
         is_prompt = answers and match(columns.captions[:1], ["prompt", "text"])
         is_asking = columns.captions[0] in asking and not match(columns.captions[:1], ["caption", "captions"])
         questions = columns.captions[:1] if is_prompt or is_asking else []
     else:
-        asking = [name for name in asking if _mostly(columns, name, _PROSE)]
+        asking = [name for name in asking if columns.mostly(name, _PROSE)]
         questions = [] if columns.boxes else match(names, QUESTIONS) + asking
     answers += [name for name in names if _OTHER_ANSWERS.fullmatch(folded(name))] + match(names, [*LABELS, "labels"])
     if questions and (answers := [name for name in answers if name != questions[0]]):
@@ -67,7 +67,7 @@ def check_described(columns: Columns, others: Sequence[str], *, is_strict: bool)
 
     Unless `is_strict`, columns such as ids may pass, and only shapes, or words beside images, are refused.
     """
-    numbers = [name for name in others if name[0] == "#" and _mostly(columns, name, _NUMBER)]
+    numbers = [name for name in others if name[0] == "#" and columns.mostly(name, _NUMBER)]
     shapes = [name for name in columns.names if name.partition(".")[0] in others and _SHAPES.fullmatch(folded(name))]
     if len(numbers) >= 4 or shapes:
         column = shapes[0] if shapes else ",".join(numbers[:4])
@@ -75,13 +75,8 @@ def check_described(columns: Columns, others: Sequence[str], *, is_strict: bool)
             f"{columns.origin} seems to have shapes in {column}: if they are boxes, pass --box-column '{column}' and "
             f"their --box-format; to lose them, --caption-column '' ({columns.listed()})"
         )
-    if is_strict or (columns.images and any(_mostly(columns, name, _PROSE) for name in others)):
+    if is_strict or (columns.images and any(columns.mostly(name, _PROSE) for name in others)):
         raise UsageError(
             f"{columns.origin} has no column of captions: name it with --caption-column, state a question with "
             f"--question and --answer, or pass --caption-column '' for bare images ({columns.listed()})"
         )
-
-
-def _mostly(columns: Columns, name: str, pattern: re.Pattern[str]) -> bool:
-    cells = [row.get(name) for row in columns.leading]
-    return 2 * sum(isinstance(cell, str) and bool(pattern.fullmatch(cell)) for cell in cells) > len(cells)

@@ -12,8 +12,8 @@ from wdspipe.samples.dialects.rows import exchanges
 from wdspipe.samples.turns import ACCEPTED
 from wdspipe.shards.tables.roles import CHOICES, folded, items_in, listed, match
 from wdspipe.sources.layout import Layout, text_of
-from wdspipe.sources.parsing.cells import cell_of
 from wdspipe.sources.parsing.json_files import TableRow
+from wdspipe.sources.tables.columns import cell_of
 
 _LETTERED = re.compile(r"\(?([A-Z])[.):]\s+(.*)", re.DOTALL)
 _QUESTIONS = re.compile(r"(.*\.)?(questions?|quer(y|ies)|prompts)")

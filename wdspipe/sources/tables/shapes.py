@@ -1,19 +1,23 @@
-"""Tables whose columns are known to mean something together: PixMo's points, and OBELICS's documents."""
+"""Rows whose fields are known to mean something together: PixMo's points, and OBELICS's and MMC4's documents."""
 
-from collections.abc import Callable, Sequence
+import json
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from wdspipe.errors import BadSample
+from wdspipe.media.decoding import read_header
 from wdspipe.shards.tables.roles import bytes_or_path, listed, match
 from wdspipe.shards.tables.shard import KEY
 from wdspipe.sources.base import Options, Record
 from wdspipe.sources.image_paths import is_url
-from wdspipe.sources.layout import Layout, text_of, without
+from wdspipe.sources.layout import Layout, RowLayout, text_of, without
 from wdspipe.sources.parsing.json_files import TableRow
 
 RowParser: TypeAlias = Callable[[TableRow, Layout], Record]
 
+_LOST_IMAGES = "missing or unreadable images left out of their documents"
 _PIXMO_IMAGES = ("image", "file_name", "image_sha256")
 
 
@@ -91,7 +95,7 @@ def _document(row: TableRow, source: Layout) -> Record:
         image=images[0] if images else None,
         more_images=images[1:],
         info=without(row, KEY, "images", "texts") | {"messages": [{"role": "assistant", "content": parts}]},
-        notes={"missing or unreadable images left out of their documents": len(faults)},
+        notes={_LOST_IMAGES: len(faults)},
     )
 
 
@@ -102,7 +106,38 @@ def _found(image: Any, source: Layout) -> bytes:
     if is_url(name := text_of(name)):
         address = urlsplit(name)
         name = address.netloc + unquote(address.path) + (address.query and f"?{address.query}")
-    try:
-        return source.read_image(name)
-    except BadSample as fault:
-        raise BadSample(fault.reason, ": ".join(filter(None, (name.partition("?")[0], fault.detail)))) from None
+    return source.read_image(name)
+
+
+class Mmc4(RowLayout):
+    """Documents are stored as OpenFlamingo's shards have them: one `json`, with the images inside it."""
+
+    name = "mmc4"
+
+    def fits(self) -> bool:
+        return self.first_row.keys() >= {"text_list", "image_info"}
+
+    def parse(self, row: TableRow) -> Iterator[Record]:
+        """An image that cannot be had leaves the document, and takes its row of similarities along."""
+        images, matrix = row["image_info"], row.get("similarity_matrix")
+        if matrix is not None and [len(scores) for scores in matrix] != [len(row["text_list"])] * len(images):
+            raise BadSample("malformed row", "its similarity_matrix is not images x sentences")
+        kept: dict[int, TableRow] = {}
+        faults = []
+        for number, image in enumerate(images):
+            try:
+                encoded = image.get("image_base64") or self._embedded(image["image_name"])
+                kept[number] = image | {"image_base64": encoded}
+            except BadSample as error:
+                faults.append(error)
+        if not kept:
+            raise faults[0] if faults else BadSample("missing image", "the document names none")
+        document = row | {"image_info": list(kept.values())}
+        if matrix is not None:
+            document["similarity_matrix"] = [matrix[number] for number in kept]
+        notes = {_LOST_IMAGES: len(faults)}
+        yield Record(members={"json": json.dumps(document, ensure_ascii=False).encode()}, info=None, notes=notes)
+
+    def _embedded(self, name: object) -> str:
+        read_header(data := self.read_image(text_of(name)))
+        return b64encode(data).decode()

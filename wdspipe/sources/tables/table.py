@@ -18,10 +18,8 @@ from wdspipe.sources.gathering import gathered
 from wdspipe.sources.image_paths import is_url
 from wdspipe.sources.layout import COLUMN_OPTIONS, RowLayout, parsed, parsed_rows, without
 from wdspipe.sources.layouts.conversations import conversation_record
-from wdspipe.sources.parsing.cells import NumberColumns, number_in
-from wdspipe.sources.parsing.delimited import MainColumn, Shape
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, sound_rows
-from wdspipe.sources.parsing.tables import TextTable, read_table
+from wdspipe.sources.parsing.tables import MainColumn, NumberColumns, Shape, TextTable, number_in, read_table
 from wdspipe.sources.tables.columns import Columns, names_in
 from wdspipe.sources.tables.doubts import check_described, check_questions, check_words
 from wdspipe.sources.tables.questions import Questions
