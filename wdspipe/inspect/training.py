@@ -100,9 +100,9 @@ def _kind_for(shards: Sequence[Shard], shape: Callable[..., Sample]) -> type[Tas
             sample = shape(stored, rng=rng)
             if "data.pyd" in sample and "dataset.txt" in sample:
                 return Instructions
-            return (
-                Conversations if sample.kind == "conversation" else Text if sample.kind == "text" else GroundedCaptions
-            )
+            if sample.kind == "conversation":
+                return Conversations
+            return Text if sample.kind == "text" else GroundedCaptions
     return GroundedCaptions
 
 

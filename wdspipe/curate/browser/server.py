@@ -99,11 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
                 views, medium = self.server.answers.views, (int(given["position"]), int(given.get("number", 0)))
                 if path == "/video":
                     return self._send_video(views.played(*medium))
-                image = (
-                    views.strip(*medium)
-                    if path == "/strip"
-                    else views.image(*medium, _SIDES[given.get("side", "small")])
-                )
+                side = _SIDES[given.get("side", "small")]
+                image = views.strip(*medium) if path == "/strip" else views.image(*medium, side)
                 return self._send(200, "image/jpeg", image, cache="private, max-age=3600")
             if (question := path.removeprefix("/api/")) not in QUESTIONS:
                 raise NotFoundError("there is no such page")

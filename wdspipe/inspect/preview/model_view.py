@@ -111,13 +111,9 @@ def first_rows(batches: Iterable[Any], count: int = sys.maxsize) -> list[Section
     sections = []
     for number, (cards, tokens) in enumerate(islice(rows, count)):
         used, learned = sum(token.kind != "padding" for token in tokens), sum(not token.hidden for token in tokens)
-        fill = (
-            f"{used:,} of {len(tokens):,} tokens ({used / len(tokens):.0%})"
-            if used < len(tokens)
-            else f"{used:,} tokens"
-        )
+        share = f" of {len(tokens):,} tokens ({used / len(tokens):.0%})" if used < len(tokens) else " tokens"
         strip = [(kind, len(list(stretch))) for kind, stretch in groupby(token.kind for token in tokens)]
-        sections.append(Section(cards, f"Row {number}", f"{fill}, {learned:,} of them learned", strip))
+        sections.append(Section(cards, f"Row {number}", f"{used:,}{share}, {learned:,} of them learned", strip))
     return sections
 
 
@@ -188,12 +184,11 @@ def _fill(card: Card, pieces: list[Piece], style: BoxStyle, size: Size | None) -
     """The card's marks, and its pieces, cut where a phrase begins and ends. A user's style tells no places."""
     text = "".join(piece.text for piece in pieces)
     found: list[Written] = []
+    if size and isinstance(style, NamedStyle):
+        found = style.find(text, size)
+    elif size:
+        found = [Written(0, 0, *pair) for pair in style.parse(text, size)]
     if size:
-        found += (
-            style.find(text, size)
-            if isinstance(style, NamedStyle)
-            else [Written(0, 0, *pair) for pair in style.parse(text, size)]
-        )
         found += [one._replace(marks=np.tile(one.marks, 2)) for one in style.points.find(text, size)]
     card.boxes = [DrawnBox(tuple(map(float, box)), number) for number, one in enumerate(found) for box in one.marks]
     start = 0
@@ -240,11 +235,10 @@ def _token_rows(batch: Any) -> Iterator[tuple[list[Card], list[_Token]]]:
 def _marked_tokens(batch: Any, row: int, special: dict[int, str]) -> list[_Token]:
     ids, mask, labels = (batch[name][row].tolist() for name in ("input_ids", "attention_mask", "labels"))
     bos, eos, pad = (getattr(batch.tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad"))
+    kinds: dict[int | None, PieceKind] = {**dict.fromkeys(special, "marker"), pad: "slots"}
     tokens = []
     for at, one in enumerate(ids):
-        kind: PieceKind = (
-            "padding" if not mask[at] else "slots" if one == pad else "marker" if one in special else "text"
-        )
+        kind = kinds.get(one, "text") if mask[at] else "padding"
         name = {bos: "BOS", eos: "EOS"}.get(one) or special.get(one, "").removeprefix("<|#").removesuffix("#|>")
         if one == eos and bos in (eos, None):  # One token serves as both, and only its place may tell which.
             after = ids[at + 1] if at + 1 < len(ids) and mask[at + 1] else eos

@@ -41,9 +41,9 @@ def contact_sheet(preview: Preview, *, width: int = 1600, font: str | None = Non
         if section.strip:
             heading = _heading(section.title, section.note, inner, _Type(font, 17, _INK, _PAPER))
             bands.append(_stacked([heading, _bar(section.strip, inner)], inner, gap=4))
-        lines = (
-            _in_columns(section.cards, preview.columns, inner) if section.strip else _justified(section.cards, inner)
-        )
+            lines = _in_columns(section.cards, preview.columns, inner)
+        else:
+            lines = _justified(section.cards, inner)
         bands += [_line_of_cards(line, inner, font) for line in lines]
     return _stacked(bands, width, gap=_GAP, margin=_MARGIN)
 

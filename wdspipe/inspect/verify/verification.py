@@ -96,11 +96,9 @@ def verify_sets(
     most_near, most_findings = most_findings or MOST_NEAR_COPIES, most_findings or MOST_FINDINGS
     storage, between = Storage(skip_missing=True), Findings(most_findings)
     split = None if against else find_split(locations, storage)
-    places = (
-        [[urls.join(split.folder, side)] for side in split.samples]
-        if split
-        else list(filter(None, [locations, against]))
-    )
+    places = [locations, against] if against else [locations]
+    if split:
+        places = [[urls.join(split.folder, side)] for side in split.samples]
     sets = [_Set(each, storage, is_compared=len(places) > 1) for each in places]
     everything = sets + (_outside_the_split(split, storage, between) if split else [])
     shards = [shard for each in everything for shard in each.shards]
@@ -148,7 +146,7 @@ def _outside_the_split(split: Split, storage: Storage, findings: Findings) -> li
 
 def _note_inner_sets(locations: Sequence[str], shards: list[Shard], storage: Storage, findings: Findings) -> None:
     """Name the folders within a local one that hold shards of their own."""
-    if any(isinstance(shard, SelectedShard | ClassShard) for shard in shards):
+    if any(isinstance(shard, SelectedShard | ClassShard) for shard in shards[:1]):
         return
     checked = {urls.parent(shard.url) for shard in shards}
     for folder in filter(os.path.isdir, map(urls.normalize, locations)):
@@ -218,10 +216,8 @@ def _near_copies(sets: list[_Set], exact: Positions, storage: Storage, work: Wor
     shards = [locate(shard_set.locations, storage) for shard_set in sets]
     hashes, findings = [hashes_of(each, work) for each in shards], Findings(most)
     positions, partners = hashes[1].copies_of(hashes[0]) if sets[1:] else hashes[0].repeats()[:2]
-    is_new, places = (
-        ~np.isin(positions, exact),
-        list(zip(shards, (each.starts.tolist() for each in hashes), strict=True)),
-    )
+    is_new = ~np.isin(positions, exact)
+    places = [(each, found.starts.tolist()) for each, found in zip(shards, hashes, strict=True)]
     _add_copies("near copy" if sets[1:] else "near duplicate", places, positions[is_new], partners[is_new], findings)
     return findings
 
