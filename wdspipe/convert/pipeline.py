@@ -86,9 +86,10 @@ def convert(
         reports: dict[str, Report] = {}
         names.sort(key=lambda name: not name.lower().startswith("train"))
         for name in names:
-            own, earlier = replace(chosen, split=name), cast(Layout, opened)
+            own, earlier = replace(chosen, split=name), cast(Layout, opened).account
+            del opened  # A source may hold much, such as a list of all its files.
             opened = cast(Layout, open_source(source, own))
-            opened.account.go_on_from(earlier.account)
+            opened.account.go_on_from(earlier)
             to = destination and Destination(urls.join(destination.url, safe_key(name)), chosen.storage)
             try:
                 reports[name] = convert_one(opened, own, to)

@@ -64,7 +64,7 @@ class Reading:
         self._resolver = ImageResolver.of(
             source, settings if settings.images or settings.allow_outside else source.options
         )
-        self._account = source.account if isinstance(source, Layout) else Account(source)
+        self._account = source.account if isinstance(source, Layout) else Account()
         self.restart()
 
     def restart(self) -> None:
@@ -158,7 +158,7 @@ class Reading:
     def conclude(self) -> None:
         """Complete the report with what the source left out and assumed. One with no sample is an error."""
         report, account = self.report, self._account
-        for suffix, names in account.unused().items() if self.read_all else ():
+        for suffix, names in account.unused(self.source.files()).items() if self.read_all else ():
             report.unused[suffix], report.unused_examples[suffix] = len(names), names[:_NAMED_FILES]
         report.assumed, report.left_out = list(account.assumed), +Counter(account.left_out)
         report.unread = [] if self.settings.transform else account.unread()

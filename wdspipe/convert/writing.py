@@ -21,13 +21,10 @@ from wdspipe.convert.staging import data_path, stage_chunk, unstaged
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.shards.manifest import MANIFEST, SPLIT_MANIFEST, Entry
 from wdspipe.shards.writing.jobs import Job, SourceChanged
-from wdspipe.shards.writing.output import (
-    Listing,
-    OutputFolder,
-)
+from wdspipe.shards.writing.output import Listing, OutputFolder
 from wdspipe.shards.writing.retired_keys import retire_keys, settings_behind
 from wdspipe.sources.layout import Layout
-from wdspipe.sources.stored import Stored
+from wdspipe.sources.layouts.shards import Stored
 from wdspipe.storage import urls
 from wdspipe.storage.atomic import write_atomically
 

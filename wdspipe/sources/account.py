@@ -11,12 +11,10 @@ import numpy as np
 
 from wdspipe.errors import StorageError
 from wdspipe.shards.class_folders import is_image_name, is_visible, walk_files
-from wdspipe.sources.base import Source
 from wdspipe.sources.image_paths import UNREADABLE_IMAGES
 from wdspipe.storage.urls import without_signatures
 
 _MOST_FIELDS = 1000
-_ALWAYS_READ = frozenset({"image", "images", "split"})
 
 
 class Account:
@@ -32,13 +30,12 @@ class Account:
         read_fields: the names of those fields that went into the samples' images, words, boxes or classes.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, read_fields: Iterable[str] = ()) -> None:
         self.folder: Path | None = None
         self.assumed: list[str] = []
         self.left_out: dict[str, int] = {}
-        self.read_fields: set[str] = set()
+        self.read_fields: set[str] = {*read_fields, "image", "images", "split"}
         self._fields: dict[str, None] = {}
-        self._source = source
         self._used = array("q")  # Hashes, at 8 bytes a file.
         self._parents: dict[str, str] = {}
 
@@ -52,10 +49,10 @@ class Account:
             self._fields.update(dict.fromkeys(fields))
 
     def unread(self) -> list[str]:
-        return [str(name) for name in self._fields if name not in self.read_fields and name not in _ALWAYS_READ]
+        return [str(name) for name in self._fields if name not in self.read_fields]
 
     def use(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        """Mark files as used or as rejected by name, beyond the source's own `files()`."""
+        """Mark files as used or as rejected by name."""
         for path in paths:
             parent, _, name = os.fspath(path).rpartition("/")
             if parent not in self._parents:
@@ -67,10 +64,10 @@ class Account:
         self._used.extend(other._used)
         self._parents |= other._parents
 
-    def unused(self) -> dict[str, list[str]]:
-        """The names of the files that no sample used, by suffix. Every record must have been read by now."""
+    def unused(self, annotations: Iterable[Path]) -> dict[str, list[str]]:
+        """The names of the other files that no sample used, by suffix. Every record must have been read by now."""
         image_folders = sorted(set(self._parents.values()))
-        self.use(self._source.files())
+        self.use(annotations)
         used = np.sort(np.frombuffer(self._used, np.int64))
         unused, seen = defaultdict(list), set()
         for real, prefix, names in self._listings(image_folders):

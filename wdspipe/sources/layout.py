@@ -94,9 +94,7 @@ class Layout(Source):
 
     @cached_property
     def account(self) -> Account:
-        account = Account(self)
-        account.read_fields.update(self.read_fields.split())
-        return account
+        return Account(self.read_fields.split())
 
     @cached_property
     def resolver(self) -> ImageResolver:

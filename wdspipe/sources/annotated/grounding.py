@@ -19,10 +19,9 @@ from wdspipe.sources.annotated.objects import NO_WORDS, check_box
 from wdspipe.sources.base import Options, Phrase, Record, Rejected
 from wdspipe.sources.layout import RowLayout, by_id, id_of, parsed, required_caption, stated_size, text_of, without
 from wdspipe.sources.layouts.conversations import conversation_record
-from wdspipe.sources.layouts.shards import Shards
+from wdspipe.sources.layouts.shards import Shards, Stored
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, leading_rows, sound_rows
 from wdspipe.sources.phrases import as_rows, join_spans, list_names
-from wdspipe.sources.stored import Stored
 from wdspipe.sources.tables.columnar import Parquet
 
 _REFS = re.compile(r"refs\(.*\)\.p(kl|ickle)?", re.IGNORECASE)

@@ -1,5 +1,6 @@
 """Existing shards, such as WebDataset's or img2dataset's, packed or not. Their members stay as they are."""
 
+import logging
 import os
 import pickle
 import re
@@ -10,27 +11,34 @@ from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import TypeAlias
 
 from wdspipe.errors import BadSample, StorageError, UsageError
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.members import json_of, members
 from wdspipe.samples.sample import Sample
 from wdspipe.shards.class_folders import is_image_name, walk_files
-from wdspipe.shards.finding.locate import TAR_NAME
+from wdspipe.shards.finding.locate import TAR_NAME, locate
 from wdspipe.shards.manifest import HIDDEN, is_our_folder
 from wdspipe.shards.members import IMAGE_SUFFIXES, is_video_name, video_described_by
+from wdspipe.shards.reading import scan_losslessly
 from wdspipe.shards.selection import is_selection
-from wdspipe.shards.shard import RawSample, Shard
-from wdspipe.shards.tar.grouping import split_name
+from wdspipe.shards.shard import Damage, Members, RawSample, Shard
+from wdspipe.shards.tar.grouping import SCATTERED, split_name
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.tar.survey import suffixes_by_key
 from wdspipe.sources.annotated.yolo import Yolo
-from wdspipe.sources.base import Record, Rejected, digest_of
-from wdspipe.sources.image_paths import read_file
+from wdspipe.sources.base import Record, Rejected, content_digest, digest_of
+from wdspipe.sources.image_paths import file_size, read_file
 from wdspipe.sources.layout import Layout, parsed, parsed_rows, without
 from wdspipe.sources.parsing.json_files import leading_rows, sound_rows
-from wdspipe.sources.stored import Entries, Stored, stored_samples
 from wdspipe.storage import urls
+
+Entries: TypeAlias = Iterator[tuple[str, RawSample] | Rejected]
+
+logger = logging.getLogger("wdspipe")
+
+_LISTS = ("manifest.json", "index.json", "sizes.json", "_SUCCESS")
 
 IMAGE = "image"
 """Stands for a sample's image, whatever its suffix, and for `0.jpg`, `1.jpg`, ..., however many."""
@@ -47,6 +55,46 @@ _CHOICES = ("caption_column", "box_column", "label_column", "box_format")
 """With one of these, the user wants the files read as a folder of images."""
 _SURVEYED_SAMPLES = 200
 _MOST_SURVEYED_MEMBERS = 1_000_000
+
+
+class Stored(Layout):
+    """A set of shards, local or remote, that is read through `wdspipe.shards`: tars, parquet or MDS."""
+
+    remote = True
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return locate(self.location, self.options.storage)
+
+    def stored_urls(self) -> list[str]:
+        return [shard.url for shard in self.shards]
+
+    def files(self) -> list[Path]:
+        paths = [Path(url) for url in self.stored_urls() if urls.is_local(url)]
+        return paths + [folder / name for folder in {path.parent for path in paths} for name in _LISTS]
+
+    def count(self) -> int | None:
+        counts = [shard.count for shard in self.shards if shard.count is not None]
+        return sum(counts) if len(counts) == len(self.shards) else None
+
+    def fingerprint(self) -> str:
+        """Names and sizes. Content is compared as it is read."""
+        selection = [content_digest(self.path)] if is_selection(str(self.path), self.options.storage) else []
+        sizes = (f"{shard.name} {file_size(shard.url) if os.path.isfile(shard.url) else ''}" for shard in self.shards)
+        return digest_of([*sizes, *selection])
+
+
+def stored_samples(shard: Shard, members: Members = None) -> Entries:
+    """Each sample with its place, and a rejection for each that damage has cost."""
+    for position, entry in scan_losslessly(shard, members):
+        if not isinstance(entry, Damage):
+            yield f"{shard.name}, sample {position + 1}", entry
+        elif entry.samples:
+            detail = ": ".join(filter(None, (entry.key, entry.detail)))
+            for lost in range(entry.samples):
+                yield Rejected(f"{shard.name}, sample {position + lost + 1}", entry.reason, detail)
+        elif entry.reason != SCATTERED:
+            logger.warning("%s", entry)
 
 
 class Shards(Stored):

@@ -20,10 +20,9 @@ from wdspipe.shards.tables.shard import KEY, TableShard
 from wdspipe.sources.base import SPLITS, Options, Record, Rejected
 from wdspipe.sources.layout import USUAL_STEMS, without
 from wdspipe.sources.layouts.folder import ImageFolder
-from wdspipe.sources.layouts.shards import Shards
+from wdspipe.sources.layouts.shards import Shards, Stored, stored_samples
 from wdspipe.sources.parsing.json_files import TableRow, TableRows
 from wdspipe.sources.splits import SplitsApart, splits_meant
-from wdspipe.sources.stored import Stored, stored_samples
 from wdspipe.sources.tables.table import Table
 
 _TEXT_IN_BYTES = set(
