@@ -114,6 +114,15 @@ def test_damage_costs_only_the_files_that_it_hits(tmp_path):
     assert shard.count == len(samples) + 2
 
 
+def test_a_hard_link_costs_its_whole_sample(tmp_path):
+    for name in ("a.jpg", "a.txt", "b.jpg"):
+        (tmp_path / name).write_text(name)
+    os.link(tmp_path / "a.txt", tmp_path / "b.txt")
+    subprocess.run(["tar", "-cf", "cat.tar", "a.jpg", "a.txt", "b.jpg", "b.txt"], cwd=tmp_path, check=True)
+    samples, damage = scanned(write_tar(tmp_path / "all.tar", [("cat.tar", (tmp_path / "cat.tar").read_bytes())]))
+    assert ([sample["__key__"] for sample in samples], [lost.reason for lost in damage]) == (["a"], ["broken link"])
+
+
 def test_an_inner_tar_may_exceed_the_limit_for_a_member(tmp_path, monkeypatch):
     monkeypatch.setenv("WDSPIPE_MAX_MEMBER_BYTES", "2000")
     samples, damage = scanned(imagenet(tmp_path / "a.tar"))

@@ -322,8 +322,10 @@ def test_local_files_that_go_away_for_a_while_cost_nothing(request, tmp_path, sl
     assert sorted(keys_of(batches + list(loader))) == keys and not loader.stats()["skipped"]
 
 
-@pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])
-def test_a_mount_that_fails_in_the_middle_of_a_shard_is_waited_for(plain, slept, monkeypatch, suffix):
+@pytest.mark.parametrize(
+    ("suffix", "code"), [(".tar", errno.EIO), (".tar.gz", errno.EIO), (".tar", errno.ECONNABORTED)]
+)
+def test_a_mount_that_fails_in_the_middle_of_a_shard_is_waited_for(plain, slept, monkeypatch, suffix, code):
     data = (plain[0] / "part-000.tar").read_bytes()
     shard = plain[0] / f"one{suffix}"
     size = shard.write_bytes(gzip.compress(data, 0) if suffix == ".tar.gz" else data)
@@ -331,7 +333,7 @@ def test_a_mount_that_fails_in_the_middle_of_a_shard_is_waited_for(plain, slept,
     class Flaky(io.BytesIO):
         def read(self, count=-1):
             if self.tell() > size // 2 and len(slept) < 3:
-                raise OSError(errno.EIO, "Input/output error")
+                raise OSError(code, os.strerror(code))
             return super().read(count)
 
         read1 = read

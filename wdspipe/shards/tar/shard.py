@@ -77,22 +77,22 @@ class TarShard(Shard):
             is_newer = self.index_url and status.st_mtime_ns > modified(self.index_url)
             if (status.st_size != self.size or is_newer) and (wrong := self.check_listing()):
                 self.index.warn(wrong.detail)
+                self._drop_listing(is_stale=status.st_size != self.size)
 
     def check_listing(self, *, probe: bool = False) -> Damage | None:
         """What is wrong with the listing, which is then dropped. `probe` is as for `ShardIndex.load`."""
-        wrong = None
-        if self.indexed:
-            try:
+        try:
+            if self.indexed:
                 self.index.load(probe=probe)
-                return None
-            except BadIndex as why:
-                self._drop_listing(is_stale=isinstance(why, StaleIndex))
-                problem = "missing index" if isinstance(why, MissingIndex) else "stale index"
-                wrong = Damage(self.label, problem, _NOT_USED.format(why), samples=0)
-        if self.size is not None and (size := self.storage.size(self.url)) not in (None, self.size):
-            wrong = Damage(self.label, "wrong listing", f"it has {size:,} bytes, and {self.size:,} are listed", 0)
-            self._drop_listing(is_stale=True)
-        return wrong
+            elif self.size is not None and (size := self.storage.size(self.url)) not in (None, self.size):
+                detail = f"it has {size:,} bytes, and {self.size:,} are listed"
+                self._drop_listing(is_stale=True)
+                return Damage(self.label, "wrong listing", detail, samples=0)
+        except BadIndex as why:
+            self._drop_listing(is_stale=isinstance(why, StaleIndex))
+            problem = "missing index" if isinstance(why, MissingIndex) else "stale index"
+            return Damage(self.label, problem, _NOT_USED.format(why), samples=0)
+        return None
 
     @property
     def group_samples(self) -> int:
