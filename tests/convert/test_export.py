@@ -12,9 +12,8 @@ from tests.shards.in_place import MDS, served
 from tests.support import picture, run_wdspipe, write_tar
 from wdspipe.convert import convert
 from wdspipe.errors import DataError, UsageError
-from wdspipe.export.arrays import ExportSettings, export_arrays
+from wdspipe.export.arrays import ExportSettings, build_vocabulary, export_arrays, words_of
 from wdspipe.export.output import Export
-from wdspipe.export.words import build_vocabulary, words_of
 from wdspipe.processes import Work
 
 

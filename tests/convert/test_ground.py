@@ -75,7 +75,7 @@ def files(folder):
 def no_boxes(monkeypatch):
     nothing = {"boxes.pyd": np.zeros((0, 4)), "spans.pyd": np.zeros((0, 2))}
     detector = SimpleNamespace(
-        subject=lambda _, captions: captions, detect=lambda every, _: [nothing] * sum(map(len, every))
+        pixels=lambda image: None, detect=lambda every, _: [nothing for _, captions in every for _ in captions]
     )
     monkeypatch.setattr(detectors, "load_detector", lambda *_, **__: detector)
 

@@ -48,7 +48,7 @@ def by_convert(out, infos, **options):
 @pytest.fixture(params=["writer", "convert", "ground"])
 def write(request, tmp_path, monkeypatch):
     def detect(subjects, batch_size):
-        if "row 99" in subjects[0]:
+        if "row 99" in subjects[0][1]:
             raise wdspipe.DataError("the disk has failed")
         return [{"boxes.pyd": np.zeros((0, 4)), "spans.pyd": np.zeros((0, 2))}] * len(subjects)
 
@@ -59,7 +59,7 @@ def write(request, tmp_path, monkeypatch):
                 writer.write(
                     {"jpg": noise(number), "txt": f"row {99 if fails else number}", "json": {} if fails else info}
                 )
-        detector = SimpleNamespace(subject=lambda _, captions: captions, detect=detect)
+        detector = SimpleNamespace(pixels=lambda image: None, detect=detect)
         monkeypatch.setattr("wdspipe.ground.detectors.load_detector", lambda *_, **__: detector)
         ground(locate(tmp_path / "plain"), out, batch_size=1, **options)
 

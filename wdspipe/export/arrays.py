@@ -1,29 +1,31 @@
-"""Shards as NumPy arrays, for models that are small enough to train from memory."""
+"""Shards as NumPy arrays with a word vocabulary, for models that are small enough to train from memory."""
 
 import json
+import re
+import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
-from wdspipe.errors import BadSample, DataError, check_count
+from wdspipe.errors import DataError, check_count
 from wdspipe.export.output import Export, ExportReport
-from wdspipe.export.words import build_vocabulary, token_ids
-from wdspipe.media.image import StoredImage
-from wdspipe.samples.captioned import MEMBERS, captioned
+from wdspipe.samples.captioned import MEMBERS, captioned, prepared_images
 from wdspipe.shards.visits import Visit, stretches
-from wdspipe.threads import map_in_threads
 
 _NAMES = r"(train|eval)\.npz|vocab(_\d+)?\.json"
 _STRETCH_SAMPLES = 500
-_GROUP_SAMPLES = 64
+_BATCH_IMAGES = 32
 _CHUNK_BYTES = 1 << 22
+_PAD_ID, _UNKNOWN_ID = 0, 1
+_LEAST_COUNT = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,18 +84,11 @@ def _store_tokens(npz: zipfile.ZipFile, folder: Path, captions: list[str], setti
 
 def _write_pixels(folder: Path, size: int, threads: int, visit: Visit) -> tuple[list[str], Path]:
     captions, path = [], folder / f"{visit.stretch.number}.pixels"
-    items = captioned(visit)
     with path.open("wb") as pixels:
-        while group := list(islice(items, _GROUP_SAMPLES)):
-            images = list({item.image.data for item in group})
-            squares = dict(zip(images, map_in_threads(partial(_square, size), images, threads), strict=True))
-            for item in group:
-                square = squares[item.image.data]
-                if isinstance(square, BadSample):
-                    visit.reject(item.sample.key, square)
-                else:
-                    captions.append(item.caption)
-                    pixels.write(square)
+        for batch in prepared_images(visit, captioned(visit), partial(_square, size), _BATCH_IMAGES, threads):
+            for square, group in batch:
+                captions += [item.caption for item in group]
+                pixels.writelines([square] * len(group))
     return captions, path
 
 
@@ -105,12 +100,8 @@ def _consumed(paths: Iterable[Path]) -> Iterator[bytes]:
         path.unlink()
 
 
-def _square(size: int, data: bytes) -> bytes | BadSample:
+def _square(size: int, image: Image.Image) -> bytes:
     """The pixels of the central square, scaled with the bicubic filter."""
-    try:
-        image = StoredImage(data).decode()
-    except BadSample as error:
-        return error
     side = min(image.size)
     left, top = (image.width - side) // 2, (image.height - side) // 2
     return image.crop((left, top, left + side, top + side)).resize((size, size), Image.Resampling.BICUBIC).tobytes()
@@ -123,3 +114,36 @@ def _store(npz: zipfile.ZipFile, name: str, dtype: Any, shape: tuple[int, ...], 
         np.lib.format.write_array_header_1_0(file, header)
         for chunk in chunks:
             file.write(chunk)
+
+
+class _WordCharacters(dict[int, str]):
+    """A table for `str.translate` that blanks all else. `\\w` would cut words at marks, as in Hindi."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        self[code] = "'" if character in "'’" else character if unicodedata.category(character)[0] in "LMN" else " "
+        return self[code]
+
+
+_TABLE = _WordCharacters()
+_WORD = re.compile(r"[^ ']+(?:'[^ ']+)*")
+
+
+def words_of(caption: str) -> list[str]:
+    """Lower-cased strings of letters and digits, with any apostrophes inside them."""
+    return _WORD.findall(caption.lower().translate(_TABLE))
+
+
+def build_vocabulary(captions: Iterable[str], size: int) -> dict[str, int]:
+    """Up to `size` entries: `<pad>`, `<unk>`, then words seen at least twice, by falling count and alphabet."""
+    counts = Counter(word for caption in captions for word in words_of(caption))
+    common = sorted((word for word in counts if counts[word] >= _LEAST_COUNT), key=lambda word: (-counts[word], word))
+    return {word: number for number, word in enumerate(["<pad>", "<unk>", *common][:size])}
+
+
+def token_ids(captions: Sequence[str], vocabulary: Mapping[str, int], length: int) -> NDArray[np.int32]:
+    ids = np.full((len(captions), length), _PAD_ID, np.int32)
+    for row, caption in zip(ids, captions, strict=True):
+        words = words_of(caption)[:length]
+        row[: len(words)] = [vocabulary.get(word, _UNKNOWN_ID) for word in words]
+    return ids

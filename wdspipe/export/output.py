@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from wdspipe.convert.splits import find_split
-from wdspipe.errors import DataError, UsageError
+from wdspipe.errors import UsageError
 from wdspipe.processes import HERE, Work
-from wdspipe.samples.captioned import MOST_UNUSABLE
+from wdspipe.samples.captioned import unless_useless
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.manifest import HIDDEN, SIDES
 from wdspipe.shards.mapping import map_shards
@@ -98,20 +98,15 @@ class Export:
 
     def results(self, side: str, most: int, function: Callable[[Visit], T], members: Members = None) -> list[T]:
         """Of stretches of up to `most` samples. The function must reject each sample that it does not write."""
-        report, results, first, unusable = self.report, [], None, 0
+        report, results = self.report, []
         report.samples[side] = 0
         cut = stretches(self.sides[side], most)
         made = map_shards(cut, function, self.work, members=members, strict=self.strict, title=side, unit="samples")
         with closing(made):
-            for receipt in made:
+            for receipt in unless_useless(made, f"nothing can be exported as {side}"):
                 results.append(receipt.result)
                 report.samples[side] += receipt.readable - receipt.rejected
                 for damage in receipt.damage:
                     report.examples += [] if damage.reason in report.rejected else [str(damage)]
                     report.rejected[damage.reason] += damage.samples
-                    first, unusable = first or damage, unusable + 1
-                if unusable >= MOST_UNUSABLE and not report.samples[side]:
-                    break
-        if not report.samples[side]:
-            raise DataError(f"nothing can be exported as {side}: {first or 'the shards hold no samples'}")
         return results

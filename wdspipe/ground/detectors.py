@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
@@ -19,16 +19,11 @@ from wdspipe.samples.phrases import MOST_BOXES, suppress_overlaps
 from wdspipe.samples.regions import Span
 
 Grounding: TypeAlias = dict[str, NDArray[Any]]
+Subject: TypeAlias = tuple[torch.Tensor, Sequence[str]]
+"""An image as the model takes it, with all its captions."""
 
 _MOST_ASPECT = 8
 _MOST_QUERIES = 64
-
-
-class Subject(NamedTuple):
-    """An image as the model takes it, with all its captions."""
-
-    pixels: torch.Tensor
-    captions: Sequence[str]
 
 
 class Detector(ABC):
@@ -40,12 +35,12 @@ class Detector(ABC):
         self._image_processor = processor.image_processor
         self._threshold = self.default_threshold if threshold is None else threshold
 
-    def subject(self, image: Image.Image, captions: Sequence[str]) -> Subject:
+    def pixels(self, image: Image.Image) -> Any:
         """An image made ready for the model. A sliver is stretched first, which leaves fractions of its sides true."""
         least = max(-(-max(image.size) // _MOST_ASPECT), 8)
         if min(image.size) < least:
             image = image.resize((max(image.width, least), max(image.height, least)))
-        return Subject(self._image_processor(images=[image], return_tensors="pt")["pixel_values"][0], captions)
+        return self._image_processor(images=[image], return_tensors="pt")["pixel_values"][0]
 
     @abstractmethod
     def detect(self, subjects: Sequence[Subject], batch_size: int) -> list[Grounding]:
@@ -67,22 +62,20 @@ class GroundingDino(Detector):
     default_threshold = 0.25
 
     def detect(self, subjects: Sequence[Subject], batch_size: int) -> list[Grounding]:
-        pairs = [(subject.pixels, caption) for subject in subjects for caption in subject.captions]
+        pairs = [(pixels, caption) for pixels, captions in subjects for caption in captions]
         batches = (pairs[first : first + batch_size] for first in range(0, len(pairs), batch_size))
         return [grounding for batch in batches for grounding in self._batch(batch)]
 
     def _batch(self, pairs: Sequence[tuple[torch.Tensor, str]]) -> list[Grounding]:
         texts = [self._ids(caption) for _, caption in pairs]
-        ids = torch.full((len(pairs), max(len(row) for row, _ in texts)), self._tokenizer.pad_token_id)
-        attention = torch.zeros_like(ids)
+        text = self._tokenizer.pad({"input_ids": [ids for ids, _ in texts]}, padding_side="right", return_tensors="pt")
         height, width = (max(pixels.shape[axis] for pixels, _ in pairs) for axis in (1, 2))
         images = torch.zeros(len(pairs), 3, height, width)
         mask = torch.zeros(len(pairs), height, width, dtype=torch.long)
-        for i, ((pixels, _), (row, _)) in enumerate(zip(pairs, texts, strict=True)):
-            ids[i, : len(row)], attention[i, : len(row)] = torch.tensor(row), 1
+        for i, (pixels, _) in enumerate(pairs):
             images[i, :, : pixels.shape[1], : pixels.shape[2]] = pixels
             mask[i, : pixels.shape[1], : pixels.shape[2]] = 1
-        scores, boxes = self._run(pixel_values=images, pixel_mask=mask, input_ids=ids, attention_mask=attention)
+        scores, boxes = self._run(pixel_values=images, pixel_mask=mask, **text)
         return [self._best(scores[i], boxes[i], seen) for i, (_, seen) in enumerate(texts)]
 
     def _ids(self, caption: str) -> tuple[list[int], int]:
@@ -108,7 +101,7 @@ class OwlViT(Detector):
     default_threshold = 0.1
 
     def detect(self, subjects: Sequence[Subject], batch_size: int) -> list[Grounding]:
-        captions = [list(map(_queries, subject.captions)) for subject in subjects]
+        captions = [list(map(_queries, own)) for _, own in subjects]
         queries = [sorted({query for phrases in own for _, query in phrases}) for own in captions]
         width = max(1, *map(len, queries))
         text = self._tokenizer(
@@ -118,7 +111,7 @@ class OwlViT(Detector):
             max_length=self._model.config.text_config.max_position_embeddings,
             return_tensors="pt",
         )
-        images = torch.stack([subject.pixels for subject in subjects])
+        images = torch.stack([pixels for pixels, _ in subjects])
         scores, boxes = self._run(
             pixel_values=images, input_ids=text["input_ids"], attention_mask=text["attention_mask"]
         )

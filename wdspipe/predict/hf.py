@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ import numpy as np
 from wdspipe.curate.predictions import marked_image, questions_of, true_regions
 from wdspipe.errors import DataError, Skip, check_choice, check_count, require
 from wdspipe.loading.dataset import Dataset
-from wdspipe.media.geometry import Size, View
+from wdspipe.media.geometry import View
 from wdspipe.samples.box_styles import BoxStyle
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.turns import Conversation
@@ -87,7 +88,7 @@ def to_hf(
     if skipped:
         logger.warning("to_hf left out %s samples: %s", f"{skipped.total():,}", reasons)
     logger.warning(_LEFT_BEHIND)
-    return datasets.Dataset.from_list(rows).with_transform(_Decoder(Dataset(shards, storage=storage)))
+    return datasets.Dataset.from_list(rows).with_transform(partial(_decoded, Dataset(shards, storage=storage)))
 
 
 @dataclass(frozen=True)
@@ -99,15 +100,17 @@ class _Rows:
 
     def __call__(self, whole: Sample, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
         whole.check()
-        views = [self._view(image.size) for image in whole.images]
+        sizes = [image.size for image in whole.images]
+        views = [self.family.vision.tiling(size).view if self.family else View(size, size) for size in sizes]
         for _, sample in questions_of(askable(whole) if self.form == "prompt" else whole, self.grounding):
             messages, tools = self.wording.messages(sample, views, rng, Counter())
             if tools:
                 raise Skip("tools")
             prompt, answer = split_off_answer(messages)
+            learned = messages if self.form == "messages" else messages[-1:]
             if self.form == "preference":
                 yield self._pair(sample.conversation, messages, views)
-            elif any(one.role == "assistant" and not one.learned for one in messages[self._first_learned :]):
+            elif any(one.role == "assistant" and not one.learned for one in learned):
                 raise Skip("answers that must not be learned")
             elif self.form == "messages":
                 yield {"messages": _typed(messages)}
@@ -119,13 +122,6 @@ class _Rows:
                     "regions": [region.seen_in(views[region.image]).to_json() for region in true_regions(sample)],
                     "size": list(views[marked_image(sample)].size) if views else None,
                 }
-
-    @property
-    def _first_learned(self) -> int:
-        return 0 if self.form == "messages" else -1
-
-    def _view(self, size: Size) -> View:
-        return self.family.vision.tiling(size).view if self.family else View(size, size)
 
     def _pair(self, pair: Conversation | None, chosen: Sequence[Message], views: Sequence[View]) -> dict[str, Any]:
         if not (pair and pair.rejected):
@@ -151,16 +147,12 @@ def _encoded(row: dict[str, Any]) -> dict[str, Any]:
     return {name: json.dumps(value) if name in _AS_JSON else value for name, value in row.items()}
 
 
-@dataclass(frozen=True)
-class _Decoder:
+def _decoded(samples: Dataset, columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
     """The data set's transform. Until it has run, `images` is the sample's position."""
 
-    samples: Dataset
-
-    def __call__(self, columns: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-        return {name: [self._decoded(name, cell) for cell in cells] for name, cells in columns.items()}
-
-    def _decoded(self, name: str, cell: Any) -> Any:
+    def decoded(name: str, cell: Any) -> Any:
         if name == "images" and isinstance(cell, int):
-            return [image.decode() for image in self.samples[cell].images]
+            return [image.decode() for image in samples[cell].images]
         return json.loads(cell) if name in _AS_JSON and isinstance(cell, str) else cell
+
+    return {name: [decoded(name, cell) for cell in cells] for name, cells in columns.items()}
