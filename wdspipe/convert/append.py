@@ -26,9 +26,8 @@ from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.manifest import SPLIT_MANIFEST, Entry, shard_number
 from wdspipe.shards.reading import scan_losslessly
 from wdspipe.shards.tar.index import BadIndex, Index, key_hash
-from wdspipe.shards.writing.jobs import VERSION, Job, flag
+from wdspipe.shards.writing.jobs import VERSION, Job, flag, retired_keys
 from wdspipe.shards.writing.output import OutputFolder, in_side, index_name
-from wdspipe.shards.writing.retired_keys import retired_keys
 from wdspipe.sources.base import Record
 from wdspipe.storage import urls
 from wdspipe.storage.atomic import write_atomically

@@ -20,9 +20,8 @@ from wdspipe.convert.split_record import SplitRecord
 from wdspipe.convert.staging import data_path, stage_chunk, unstaged
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.shards.manifest import MANIFEST, SPLIT_MANIFEST, Entry
-from wdspipe.shards.writing.jobs import Job, SourceChanged
+from wdspipe.shards.writing.jobs import Job, SourceChanged, retire_keys, settings_behind
 from wdspipe.shards.writing.output import Listing, OutputFolder
-from wdspipe.shards.writing.retired_keys import retire_keys, settings_behind
 from wdspipe.sources.layout import Layout
 from wdspipe.sources.layouts.shards import Stored
 from wdspipe.storage import urls

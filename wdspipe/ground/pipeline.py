@@ -23,9 +23,8 @@ from wdspipe.shards.shard import Damage, Shard
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.tar.writer import SHARD_BYTES, shard_name, stored_key
 from wdspipe.shards.visits import Visit, stretches
-from wdspipe.shards.writing.jobs import Job
+from wdspipe.shards.writing.jobs import Job, retire_keys
 from wdspipe.shards.writing.output import claim
-from wdspipe.shards.writing.retired_keys import retire_keys
 from wdspipe.sources.base import Rejected
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage

@@ -1,13 +1,25 @@
-"""What lets the same command finish its work: OUT's record of the settings and the source that each job began with."""
+"""OUT's record of each job: the settings and the source that it began with, so that the same command can finish it.
+
+A copy also inherits a set's past, so that `--append` treats it as that set: the settings that made its samples, and the
+hashes of the keys that it has had and no longer has.
+"""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from wdspipe.errors import DataError, UsageError
-from wdspipe.shards.manifest import HIDDEN, Entry, record_name, shard_number
+from wdspipe.shards.manifest import HIDDEN, Entry, job_records, read_hidden, record_name, shard_number
+from wdspipe.shards.selection import SelectedShard
+from wdspipe.shards.shard import Shard
+from wdspipe.shards.tar.index import BadIndex, key_hash
+from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.writing.output import (
     Listing,
     OutputFolder,
@@ -15,12 +27,16 @@ from wdspipe.shards.writing.output import (
     index_name,
     shard_names,
 )
+from wdspipe.storage import urls
+from wdspipe.storage.access import Storage
 from wdspipe.storage.user_cache import digest
 
 VERSION = 3
 """Of a record. Jobs of earlier versions stored samples in other forms, so they can be appended to but not repeated."""
 
 _REMEDY = "choose another OUT, or pass --overwrite to replace its shards and manifest"
+
+_RETIRED_MAGIC = b"WDSPRET\x01"
 
 
 class SourceChanged(UsageError):
@@ -222,3 +238,52 @@ class Job:
             f"{self.folder.label} holds a conversion with other settings ({differences}): pass --overwrite to "
             "start again, or choose another OUT"
         )
+
+
+def retire_keys(job: Job, source: Sequence[Shard]) -> None:
+    """Store the keys that selections have left out of these shards, now or before, if there are any."""
+    inherited = []
+    for folder, storage in _sets_of(source).items():
+        home, records = job_records(folder, storage)
+        inherited.append(retired_keys(partial(read_hidden, home, storage), range(len(records))))
+    hashes = _joined([*inherited, *(_left_out(shard) for shard in source if isinstance(shard, SelectedShard))])
+    if len(hashes):
+        job.folder.write(_retired_file(job.number), _RETIRED_MAGIC + hashes.astype("<u8").tobytes())
+
+
+def settings_behind(source: Sequence[Shard]) -> list[dict[str, Any]]:
+    """Those of the jobs that wrote these shards' sets, each after those that it had inherited."""
+    found: list[dict[str, Any]] = []
+    for record in (record for place in _sets_of(source).items() for record in job_records(*place)[1]):
+        with suppress(KeyError, TypeError):
+            found += record["finished"].get("inherited", {}), record["settings"]
+    return found
+
+
+def retired_keys(read: Callable[[str], bytes | None], jobs: Iterable[int]) -> NDArray[np.uint64]:
+    """The sorted hashes that these jobs have left in a folder."""
+    return _joined([np.frombuffer((read(_retired_file(job)) or b"")[len(_RETIRED_MAGIC) :], "<u8") for job in jobs])
+
+
+def _retired_file(job: int) -> str:
+    return f"{HIDDEN}/retired-keys-{job}"
+
+
+def _sets_of(source: Sequence[Shard]) -> dict[str, Storage]:
+    return {urls.parent(shard.url): shard.storage for shard in source if shard.whole.checksum}
+
+
+def _left_out(shard: SelectedShard) -> NDArray[np.uint64]:
+    whole, chosen = shard.whole, set(shard.choice.positions)
+    if len(chosen) == shard.choice.stored_count:
+        return _joined([])
+    if isinstance(whole, TarShard):
+        with suppress(BadIndex):
+            return np.delete(whole.index.load().key_hashes(), list(chosen))
+    others = whole.scan(lambda position: position not in chosen, frozenset())
+    return np.fromiter((key_hash(entry["__key__"]) for _, entry in others if isinstance(entry, dict)), np.uint64)
+
+
+def _joined(hashes: list[NDArray[np.uint64]]) -> NDArray[np.uint64]:
+    joined = np.concatenate([np.empty(0, np.uint64), *hashes])
+    return np.unique(joined) if len(joined) else joined  # Its first call imports much.
