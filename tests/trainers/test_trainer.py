@@ -12,6 +12,7 @@ from accelerate import skip_first_batches
 
 import wdspipe
 from tests.flamingo import sets
+from tests.models.kernels import flash_kernels, set_attention
 from tests.pages import ROOT
 from tests.trainers.runs import (
     ROW,
@@ -170,14 +171,28 @@ def test_the_journal_has_every_steps_keys_and_loss_and_a_resume_cuts_it_back(tmp
     assert {path.name: path.read_bytes() for path in (tmp_path / "wdspipe_journal-1").iterdir()} == before
 
 
-def test_segments_keep_the_documents_of_a_row_apart(tmp_path, gpt2):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(gpt2), **sizes)).eval()
-    texts = write_numbers(tmp_path, ["One two three", "Four five six"])
-    loader = wdspipe.Loader(texts, wdspipe.Text(gpt2, 10, segments=True), batch_size=1)
-    logits = wdspipe.Trainer(model, arguments(tmp_path)).predict(loader).predictions
-    alone = model(next(iter(loader)).input_ids[:, 4:8]).logits
-    torch.testing.assert_close(torch.from_numpy(logits[:, 4:8]), alone)
+TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(("attention", "removes"), [("sdpa", True), ("sdpa", False), ("flash_attention_2", True)])
+def test_segments_keep_the_documents_of_a_row_apart(tmp_path, gpt2, attention, removes):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(gpt2), **TINY)).eval()
+    texts = write_numbers(tmp_path, ["One two three", "Four five six", "Red green blue", "Up and down"])
+    loader = wdspipe.Loader(texts, wdspipe.Text(gpt2, 8, segments=True), batch_size=2)
+    alone = model(next(iter(loader)).input_ids[:, 4:]).logits
+    set_attention(model, attention)
+    with flash_kernels():
+        trainer = wdspipe.Trainer(model, arguments(tmp_path, remove_unused_columns=removes))
+        logits = trainer.predict(loader).predictions
+    torch.testing.assert_close(torch.from_numpy(logits[:, 4:]), alone)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba", "jamba"])
+def test_segments_are_refused_for_a_model_that_cannot_keep_documents_apart(tmp_path, gpt2, kind):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(gpt2), num_key_value_heads=2, **TINY)
+    loader = wdspipe.Loader(write_numbers(tmp_path, ["One", "Two"]), wdspipe.Text(gpt2, 8, segments=True), batch_size=1)
+    with pytest.raises(wdspipe.UsageError, match="cannot keep the samples of a row apart"):
+        wdspipe.Trainer(transformers.AutoModelForCausalLM.from_config(config), arguments(tmp_path)).predict(loader)
 
 
 def test_keys_and_sources_reach_the_loss_and_the_logs_tell_of_the_data(tmp_path, shards):

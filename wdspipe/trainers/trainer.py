@@ -19,6 +19,7 @@ from wdspipe.tasks.batches import Batch, keys_of
 from wdspipe.tasks.items import NO_LABEL
 from wdspipe.tasks.models.batch import ModelBatch
 from wdspipe.tasks.models.checking import check_packing
+from wdspipe.tasks.models.isolation import recurrent_layers, sample_bounds
 from wdspipe.tasks.models.task import ModelInputs
 from wdspipe.trainers.evaluation import Evaluation
 from wdspipe.trainers.journal import Journal
@@ -295,11 +296,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _used_fields(self, batch: Batch) -> dict[str, Any]:
         """A `Batch` has fields that no model takes. They are left out as a data set's unused columns are."""
         fields = batch.as_dict()
-        if not self.args.remove_unused_columns:
-            return fields
         self._set_signature_columns_if_needed()
         names = self._signature_columns
-        used = {name: value for name, value in fields.items() if name in names}
+        used = {name: value for name, value in fields.items() if name in names or not self.args.remove_unused_columns}
         if any(fields.get(name) is not None and name not in used for name in ("images", "image")):
             raise UsageError(
                 f"the model's forward does not name the images of a {type(batch).__name__}, so it would not get them: "
@@ -307,8 +306,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         if fields.get("segment_ids") is not None and "segment_ids" not in names and "use_cache" in names:
             used.pop("attention_mask", None)  # With a mask or a cache, transformers ignores where positions restart.
-            used["use_cache"] = False
+            used |= {"use_cache": False, **self._kept_apart(fields["position_ids"])}
         return used
+
+    def _kept_apart(self, positions: torch.Tensor) -> dict[str, Any]:
+        """What else a transformers language model needs, for samples that share a row not to see one another."""
+        config = getattr(self.model, "config", None)
+        config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
+        if "position_ids" not in self._signature_columns or recurrent_layers(config):
+            raise UsageError(
+                f"{type(self.model).__name__} cannot keep the samples of a row apart, as segments=True asks: "
+                "leave that out, or give each sample a row with single=True"
+            )
+        return sample_bounds(positions.cpu().numpy()) if config and "flash" in str(config._attn_implementation) else {}
 
     def _learned_count(self, inputs: Inputs) -> int:
         return 0 if inputs.is_filler else learned_count(inputs, is_shifted=self._shifts_labels)
