@@ -13,7 +13,7 @@ from transformers.utils.versions import require_version
 
 from wdspipe.errors import UsageError
 from wdspipe.ground.noun_phrases import noun_phrases
-from wdspipe.media.boxes import Boxes, to_centred, to_corners
+from wdspipe.media.boxes import Boxes, has_area, to_centred, to_corners
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
 from wdspipe.samples.phrases import MOST_BOXES, suppress_overlaps
 from wdspipe.samples.regions import Span
@@ -128,7 +128,7 @@ class OwlViT(Detector):
     def _best(self, scores: NDArray[np.float32], boxes: Boxes) -> Boxes:
         """By falling score. Readers take spans as given, so near-duplicates are dropped here."""
         corners = to_corners(boxes[np.argsort(-scores, kind="stable")[: (scores > self._threshold).sum()]]).clip(0, 1)
-        corners = corners[(corners[:, 2:] > corners[:, :2]).all(axis=1)]
+        corners = corners[has_area(corners)]
         return to_centred(suppress_overlaps(corners)[:MOST_BOXES])
 
 

@@ -75,7 +75,7 @@ def stamp_by_ends(shard: "Shard") -> Stamp:
     """With the shard's head, which takes a store one request, and the ends of a local one. Raises `StorageError`."""
     url, storage = shard.url, shard.storage
     head_bytes = _TAR_HEAD_BYTES if ".tar" in shard.name else HEAD_BYTES
-    if not storage.can_read_twice(url) or (start := storage.start_of(url, head_bytes)) is None:
+    if (start := storage.start_of(url, head_bytes)) is None:
         return UNSEEN
     (head, version), ends = start, None
     if urls.is_local(url):

@@ -188,12 +188,13 @@ class Storage:
         # Programs set a file's mtime to what they like, and only the system sets its ctime.
         return Version(status.st_size, None, f"{status.st_mtime_ns}/{status.st_ctime_ns}")
 
-    def can_read_twice(self, url: str) -> bool:
-        """A command's output and a named pipe are used up by a look at them."""
-        return not urls.is_pipe(url) and not (urls.is_local(url) and Path(url).is_fifo())
-
     def start_of(self, url: str, size: int) -> tuple[bytes, Version] | None:
-        """A file's first bytes, with its version. None while the store is down and the cache can stand in."""
+        """A file's first bytes, with its version.
+
+        None where a look would use them up, as for a command, and while the store is down and the cache can stand in.
+        """
+        if urls.is_pipe(url) or (urls.is_local(url) and Path(url).is_fifo()):
+            return None
         if urls.is_local(url):
             with self.ranges(url) as read:
                 version = self.stat(url)

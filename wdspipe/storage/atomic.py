@@ -8,18 +8,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def write_atomically(path: Path, data: bytes, *, scratch: Path | None = None, sync: bool = True) -> None:
-    with open_atomically(path, scratch=scratch, sync=sync) as file:
+def write_atomically(path: Path, data: bytes, *, sync: bool = True) -> None:
+    with open_atomically(path, sync=sync) as file:
         file.write(data)
 
 
 @contextmanager
-def open_atomically(path: Path, *, scratch: Path | None = None, sync: bool = True) -> Iterator[BinaryIO]:
-    """Write in `scratch` (the file's own folder by default), then rename. Many processes may do so at once.
-
-    Without `sync` the file may be damaged after a power cut.
-    """
-    temporary = (scratch or path.parent) / f".{path.name}.{uuid.uuid4().hex}.part"
+def open_atomically(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
+    """Write beside it, then rename. Many processes may do so at once. Without `sync` a power cut may damage it."""
+    temporary = path.parent / f".{path.name}.{uuid.uuid4().hex}.part"
     try:
         with temporary.open("w+b") as file:
             yield file

@@ -252,39 +252,32 @@ class Cache:
                 fcntl.flock(target, fcntl.LOCK_UN)  # Closing is not enough if we have forked meanwhile.
 
     def _make_room(self, size: int, *, evict: bool) -> bool:
-        files = self._files()
-        excess = size + sum(taken for _, _, taken in files) - self._capacity
-        spare = sorted(file for file in files if evict and not file[1].endswith(".part"))
-        if excess > sum(taken for _, _, taken in spare):
-            return False
-        for _, name, taken in spare:
-            if excess > 0:
-                (self._folder / name).unlink(missing_ok=True)
-                excess -= taken
-        return True
-
-    def _files(self) -> list[tuple[int, str, int]]:
-        """The last use, name and size of all that takes room. Dead downloads, and marks of nothing, are removed."""
+        """With `evict`, the files that were used least recently go. Dead downloads and marks of nothing always do."""
         with os.scandir(self._folder) as listing:
             entries = {entry.name: entry for entry in listing if _FILE.fullmatch(entry.name)}
         stated = {name[:32]: int(name[33:].partition("-")[0]) for name in entries if "-" in name}
-        files = []
+        excess, spare = size - self._capacity, []
         for name, entry in entries.items():
-            try:
+            with suppress(FileNotFoundError):
                 if "-" in name:
                     if f"{name[:32]}.whole" not in entries and f"{name[:32]}.part" not in entries:
                         os.unlink(entry)
-                elif not name.endswith(".part"):
-                    files.append((entry.stat().st_mtime_ns, name, entry.stat().st_size))
-                else:
+                elif name.endswith(".part"):
                     with open(entry, "rb") as file:
                         if _is_being_written(file):
-                            files.append((0, name, stated.get(name[:32], 0)))
+                            excess += stated.get(name[:32], 0)
                         else:
                             os.unlink(entry)
-            except FileNotFoundError:
-                continue
-        return files
+                else:
+                    excess += entry.stat().st_size
+                    spare += [entry] if evict else []
+        if excess > sum(entry.stat().st_size for entry in spare):  # An entry remembers its status.
+            return False
+        for entry in sorted(spare, key=lambda entry: entry.stat().st_mtime_ns):
+            if excess > 0:
+                Path(entry).unlink(missing_ok=True)
+                excess -= entry.stat().st_size
+        return True
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

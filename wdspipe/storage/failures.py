@@ -2,8 +2,8 @@
 
 import errno
 import re
-import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from wdspipe.errors import DeniedError, NotFoundError, OutageError, StorageError, UsageError, WdspipeError
@@ -157,14 +157,10 @@ def _status_of(error: BaseException) -> tuple[int, Mapping[str, str]] | None:
 
 def _asked_wait(headers: Mapping[str, str], status: int) -> float | None:
     """From `Retry-After` as seconds or a date, or from the `RateLimit` that the Hugging Face Hub sends."""
-    from email.utils import mktime_tz, parsedate_tz  # Local commands start sooner without it.
+    from urllib3 import Retry, exceptions  # Local commands start sooner without it.
 
-    after = headers.get("retry-after", "").strip()
-    if after.isdecimal():
-        return float(after)
-    if date := parsedate_tz(after):
-        now = parsedate_tz(headers.get("date", ""))  # The server's clock, as ours may differ.
-        return max(mktime_tz(date) - (mktime_tz(now) if now else time.time()), 0)
+    with suppress(exceptions.InvalidHeader):
+        return Retry().parse_retry_after(headers.get("retry-after", ""))
     if status != 429:
         return None
     window = re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))

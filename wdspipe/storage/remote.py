@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_64
@@ -23,18 +23,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MOST_REQUESTS = 64
-"""Range requests that a process has under way at once, over all its sources."""
+_MOST_REQUESTS = 64
 _PROBE_SECONDS = 10.0
 
 
-def _reset_slots() -> None:
-    global _slots
-    _slots = threading.Semaphore(MOST_REQUESTS)
-
-
-_slots = threading.Semaphore(MOST_REQUESTS)
-os.register_at_fork(after_in_child=_reset_slots)
+@cache
+def _slots(pid: int) -> threading.Semaphore:
+    """For the range requests that a process has under way at once, over all its sources."""
+    return threading.Semaphore(_MOST_REQUESTS)
 
 
 class Remote:
@@ -70,7 +66,7 @@ class Remote:
             raise
 
     def read(self, url: str, offset: int, size: int, pin: Pin | None) -> bytes:
-        with _slots:
+        with _slots(os.getpid()):
             return b"".join(self.pieces(url, offset, offset + size, pin))
 
     def takes_ranges(self, url: str, offset: int) -> bool:
