@@ -1,13 +1,13 @@
 import pytest
 
-from tests.loading.kit import workers_in_this_process
+from tests.loading.kit import WorkersInThisProcess
+from wdspipe.loading import supply
 from wdspipe.loading.stages import batch, kinds, pipeline
-from wdspipe.loading.supply import Workers
 
 
 @pytest.fixture
 def quick_workers(monkeypatch):
-    monkeypatch.setattr(Workers, "feed", workers_in_this_process)
+    monkeypatch.setattr(supply, "Workers", WorkersInThisProcess)
     monkeypatch.setattr(batch, "_MOST_HELD_SAMPLES", 250)  # So that buckets do go out short.
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import wdspipe
@@ -80,9 +81,13 @@ def index_folder(folder):
     (folder / "manifest.json").write_bytes(Manifest(entries).to_bytes())
 
 
-def workers_in_this_process(self, assignments, finish):
-    """Stands in for `Workers.feed`: the same lanes in the same rotation, without the cost of starting processes."""
-    return local_feed(self._config, assignments, finish)
+class WorkersInThisProcess:
+    """Stands in for `Workers`: the same readers in the same rotation, without the cost of starting processes."""
+
+    is_reusable = has_lost_one = False
+
+    def __init__(self, config, *options):
+        self.feed = partial(local_feed, config)
 
 
 def keys_of(batches):

@@ -16,13 +16,13 @@ from tests.loading.kit import (
     SKIP_MISSING,
     Bucketed,
     Numbers,
+    WorkersInThisProcess,
     check_resumes_exactly,
     index_folder,
     keys_of,
     make_shards,
     through_json,
     tokens_of,
-    workers_in_this_process,
 )
 from wdspipe.loading import supply
 
@@ -142,7 +142,7 @@ def test_real_workers_resume_exactly_and_match_their_stand_in(tmp_path, indexed,
         return wdspipe.Loader(tmp_path, Numbers(12), batch_size=3, num_workers=3, block_samples=8)
 
     expected = check_resumes_exactly(make)
-    monkeypatch.setattr(supply.Workers, "feed", workers_in_this_process)
+    monkeypatch.setattr(supply, "Workers", WorkersInThisProcess)
     assert list(make()) == expected
 
 

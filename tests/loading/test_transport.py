@@ -8,7 +8,7 @@ import torch
 import wdspipe
 from tests.support import picture
 from wdspipe.loading import transport
-from wdspipe.loading.transport import Channel
+from wdspipe.loading.transport import Channel, pack
 from wdspipe.media import memory
 
 MB = 1 << 20
@@ -20,7 +20,7 @@ class Line:
 
     def __init__(self):
         self.channel = Channel()
-        self.sender = self.channel.sender()
+        self.lender = self.channel.lender()
 
     def pack(self, value, size=MB):
         def make():
@@ -28,14 +28,14 @@ class Line:
             array[:] = value
             return torch.from_numpy(array)
 
-        return self.sender.pack(make)
+        return pack(make, self.lender)
 
     def send(self, value, size=MB):
         return self.channel.unpack(self.pack(value, size))
 
     @property
     def megabytes(self):
-        return os.fstat(self.sender._file._file).st_blocks * 512 // MB
+        return os.fstat(self.lender._file._file).st_blocks * 512 // MB
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def photos(tmp_path_factory):
 def test_a_tensor_arrives_as_it_was_and_may_be_changed(shape, dtype):
     whole, line = torch.randint(2, shape).to(dtype), Line()
     for sent in whole, whole.movedim(0, -1):
-        arrived = line.channel.unpack(line.sender.pack(lambda sent=sent: sent))
+        arrived = line.channel.unpack(pack(lambda sent=sent: sent, line.lender))
         torch.testing.assert_close(arrived, sent, rtol=0, atol=0, check_stride=sent.numel() > 0)
         assert not arrived.zero_().any()
 
@@ -65,7 +65,7 @@ def test_the_trainer_gets_the_very_memory_that_was_filled_and_only_once():
         made[:] = made or [torch.from_numpy(memory.empty((100, 100, 3), np.float32)).fill_(1).permute(2, 0, 1)]
         return made[0]
 
-    first, second = (line.channel.unpack(line.sender.pack(make)) for _ in range(2))
+    first, second = (line.channel.unpack(pack(make, line.lender)) for _ in range(2))
     assert first.data_ptr() == made[0].data_ptr() != second.data_ptr() and torch.equal(first, second)
 
 
@@ -107,7 +107,7 @@ def test_parcels_that_were_dropped_unread_are_taken_back():
     line = Line()
     kept = line.send(9)
     for _ in range(5):
-        line.pack(1), line.pack(2), line.sender.recall()
+        line.pack(1), line.pack(2), line.lender.recall()
     assert line.megabytes == 3 and kept.min() == 9
 
 

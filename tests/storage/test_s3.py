@@ -9,7 +9,6 @@ import wdspipe
 from tests.loading.kit import Numbers, keys_of, make_shards
 from tests.storage.server import serve
 from wdspipe.loading import contents
-from wdspipe.loading.catalog import Catalog
 from wdspipe.shards.finding.locate import locate
 from wdspipe.storage import missing, stores
 
@@ -40,7 +39,7 @@ def test_a_shard_that_was_only_listed_when_the_run_began_is_no_hole(storage, s3_
     monkeypatch.setattr(missing, "_MOST_ASKED", 1)
     monkeypatch.setenv("WDSPIPE_MAX_WAIT_SECONDS", "1")
     shards = locate("s3://loading/plain/part-{000..003}.tar", storage)
-    contents.Contents(shards, Catalog.of(shards, is_cut=False)).pin()
+    contents.Contents(shards, contents.Catalog.of(shards, is_cut=False)).pin()
     boto3.client("s3", endpoint_url=s3_server).delete_object(Bucket="loading", Key="plain/part-001.tar")
     with pytest.raises(wdspipe.OutageError, match="part-001"):
         list(shards[1].scan())

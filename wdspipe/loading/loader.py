@@ -1,20 +1,23 @@
-"""`Loader`: shards to batches."""
+"""`Loader`: shards to batches, and what frameworks expect of it."""
 
 import copy
+import inspect
 import json
 import multiprocessing
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import reduce
 from itertools import islice
+from operator import itemgetter
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import webdataset as wds
+from torch.utils.data import IterableDataset, get_worker_info
 
 from wdspipe.errors import UsageError, check_choice, check_count
-from wdspipe.loading.as_dataloader import AsDataLoader, is_called_from, refuse_wrapping
 from wdspipe.loading.config import LoaderConfig, MixBy, Pacing, Uneven
 from wdspipe.loading.counters import make_stats
 from wdspipe.loading.device import as_device
@@ -61,7 +64,7 @@ def _refused(alternative: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
+class Loader(wds.WebLoader):  # type: ignore[misc]
     """Iterating gives one pass over the shards, divided among ranks and workers. See `docs/loading.md`.
 
     Args:
@@ -143,7 +146,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
         mix, weights, idle_sources = read_mix(shards, task, storage or Storage(), endless=resampled)
         sources = locate_sources(mix, {"task": task, "columns": columns, "transform": transform}, storage, num_samples)
         if weights.passes:
-            weights = weights.for_sizes([source.count().samples for source in sources])
+            weights = weights.for_sizes([samples for samples, _ in map(LocatedSource.count, sources)])
         config = LoaderConfig(
             sources=sources,
             weights=weights,
@@ -190,7 +193,7 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
             _ = self._stream.ranks  # Which refuses a number that does not divide them.
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_wrapping()
+        _refuse_wrapping()
         with closing(self._stream.batches()) as batches:
             for batch in batches:
                 yield self._mapped(batch)
@@ -308,6 +311,14 @@ class Loader(AsDataLoader, wds.WebLoader):  # type: ignore[misc]
     def _mapped(self, batch: Any) -> Any:
         return reduce(lambda value, function: function(value), self._functions, batch)
 
+    # From these Accelerate's `skip_first_batches` builds a `DataLoader` of its own. That groups `batch_size` items of
+    # `dataset`, and gives them to `collate_fn`. Our batches are whole, so each comes that often, and one is taken.
+    collate_fn, drop_last, prefetch_factor = itemgetter(0), False, None
+
+    @property
+    def dataset(self) -> IterableDataset[Any]:
+        return _Epoch(self)
+
     shuffle = _refused("a Loader shuffles by itself; raise block_samples for a wider shuffle")
     batched = listed = unbatched = unlisted = _refused("set batch_size; batches already mix many shards")
     select = rsample = _refused("pass a transform that gives None for the others")
@@ -348,7 +359,7 @@ class Checkpointable:
         """A collective: every rank must call it."""
         ranks = self._loader._stream.saving_ranks
         # Accelerate lets the main process save alone. Where all save, that one comes last, as it has written the model.
-        if len(ranks.members) > 1 and is_called_from("accelerate.checkpointing"):
+        if len(ranks.members) > 1 and _is_called_from("accelerate.checkpointing"):
             is_main = torch.distributed.get_rank() == 0
             if not ranks.meet("saving", _SAVING_SECONDS if is_main else 0).all_came and is_main:
                 raise UsageError(
@@ -370,3 +381,49 @@ def offer_device(loader: Loader, device: torch.device) -> None:
     """Send batches to a trainer's GPU, unless the user has chosen a device, or has functions that expect the CPU."""
     if loader.device is None and not loader._functions and device.type == "cuda":
         loader.device = device
+
+
+class _Epoch(IterableDataset[Any]):
+    """The loader's epoch from its beginning, so that skipping is right whether or not a state was loaded first."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, batch in enumerate(self._loader):
+            if number == 0:
+                yield from [_Delivered()] * ((self._loader.step - 1) * self._loader.batch_size)
+            yield from [batch] * self._loader.batch_size
+
+
+class _Delivered:
+    """Stands for a batch from before the loaded state, which is there only to be skipped."""
+
+    def _refuse(self, *arguments: Any) -> Any:
+        raise UsageError(
+            "skip_first_batches skipped fewer batches than the loader's state had delivered: "
+            "the state is enough, so iterate the loader itself"
+        )
+
+    __getattr__ = __getitem__ = __iter__ = _refuse
+
+
+def _is_called_from(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def _refuse_wrapping() -> None:
+    """Raise if the caller is being iterated by a `DataLoader` that would repeat its batches or batch them again."""
+    if get_worker_info() is not None:
+        raise UsageError("a Loader has workers of its own: iterate it directly, not through a DataLoader")
+    # Nothing but the stack tells a data set who iterates it, and that trainer may train on such batches in silence.
+    frame, is_batched_again = inspect.currentframe(), False
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__")
+        if module == "torch.utils.data._utils.fetch":
+            is_batched_again = getattr(frame.f_locals.get("self"), "auto_collation", False)
+        elif module == "transformers.trainer" and is_batched_again:
+            raise UsageError(
+                "transformers.Trainer would batch a Loader's batches again, and could not resume it: "
+                "use wdspipe.Trainer, which takes the same arguments"
+            )

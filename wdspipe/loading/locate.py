@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.fingerprint import fingerprint_of
-from wdspipe.loading.catalog import Catalog, digest_of_names, digest_of_numbers
-from wdspipe.loading.contents import Contents
+from wdspipe.loading.contents import Catalog, Contents, digest_of_names, digest_of_numbers
 from wdspipe.loading.mix import MixSource
 from wdspipe.samples.sample import new_sample
 from wdspipe.samples.transforms import Transform, check_transform
@@ -32,11 +31,6 @@ from wdspipe.threads import map_in_threads
 _THREADS, _PINNING_THREADS = 64, 8
 _MEASURED_SAMPLES = 4
 _COUNTED_LOCAL_SHARDS, _COUNTED_REMOTE_SHARDS = 64, 4
-
-
-class Count(NamedTuple):
-    samples: int
-    is_estimate: bool
 
 
 class LocatedSource:
@@ -127,19 +121,19 @@ class LocatedSource:
         """How many readers can afford to pass over every shard. Only in a plain tar can they seek."""
         return 0 if not self.is_local else 8 if {shard.url[-4:] for shard in self.shards} == {".tar"} else 2
 
-    def count(self) -> Count:
-        """Shards of unknown length are read through: all if they are few, and else some from all over the list.
+    def count(self) -> tuple[int, bool]:
+        """Its samples, and whether that is an estimate. Every rank gets the same figure.
 
-        Every rank reads the same ones, and so gets the same figure.
+        Shards of unknown length are read through: all if they are few, and else some from all over the list.
         """
         if self.catalog.counts is not None:
-            return Count(self.catalog.samples, is_estimate=False)
+            return self.catalog.samples, False
         unknown = [shard for shard in self.shards if _held(shard) is None]
         most = min(len(unknown), _COUNTED_LOCAL_SHARDS if self.cheap_stripes > 2 else _COUNTED_REMOTE_SHARDS)
         read = [unknown[(2 * number + 1) * len(unknown) // (2 * most)] for number in range(most)]
         found = sum(map_in_threads(_read_through, read, 1 if self.is_local else _COUNTED_REMOTE_SHARDS))
         scale = len(unknown) / (most or 1)
-        return Count(sum(filter(None, map(_held, self.shards))) + round(found * scale), is_estimate=most < len(unknown))
+        return sum(filter(None, map(_held, self.shards))) + round(found * scale), most < len(unknown)
 
 
 def needed_members(task: Task[Any, Any], columns: Mapping[str, str], transform: Transform | None) -> Members:

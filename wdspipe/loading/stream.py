@@ -237,8 +237,8 @@ class Stream:
             raise UsageError(f"{lanes} lanes cannot be divided among {ranks.world_size} ranks: choose a multiple")
         self._ranks = ranks
         if (ranks.members or ranks.world_size > 1) and not self.config.has_decoys:
-            self.config = replace(self.config, has_decoys=True)
-            self.supply.configure(self.config)
+            self.supply.close()
+            self.config = self.supply.config = replace(self.config, has_decoys=True)
         if old is None or old == ranks or old.world_size == ranks.world_size == 1:
             return
         self.close()

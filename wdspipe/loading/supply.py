@@ -30,7 +30,7 @@ from wdspipe.loading.positions import RankLayout, RankState
 from wdspipe.loading.stages.kinds import measure_rows
 from wdspipe.loading.stages.pipeline import Assignment, Delivery, assign, deliveries, finish
 from wdspipe.loading.stages.rows import nothing_usable
-from wdspipe.loading.transport import Channel, Parcel, Sender, dumps
+from wdspipe.loading.transport import Channel, Lender, Parcel, dumps, pack
 from wdspipe.loading.weights import teach_nothing
 from wdspipe.processes import end_with
 from wdspipe.storage.retry import waits
@@ -56,15 +56,16 @@ class Supply:
     """Workers start from the state that `take` is given. Whoever moves that state otherwise must `pause` them.
 
     Attributes:
+        config: workers have a copy, so whoever replaces it must `close` them.
         device: where batches go. `send_to` changes it.
     """
 
     def __init__(self, config: LoaderConfig, pacing: Pacing) -> None:
         self._task_settings: list[dict[str, Any]] | None = None  # As the workers have them.
         self.device: torch.device | None = None
-        self._config = config
+        self.config = config
         self._pacing = pacing
-        self._workers = Workers(config, pacing.worker_options, make_floats=True)
+        self._workers: Workers | None = None
         self._feed: Feed | None = None
         self._filler: tuple[int, bytes] | None = None  # The last one's pass, and its pickle.
         self._warned: set[str] = set()
@@ -72,16 +73,7 @@ class Supply:
     def take(self, state: RankState, counters: Counters) -> Delivery | None:
         """The next batch, which counts only once it is given to `record`, or None at the end of the pass."""
         if self._feed is None:
-            workers, waited = self._pacing.worker_options["num_workers"], waits()
-            pin_sources(self._config.sources)  # Before any worker starts, so that all hold the shards to one content.
-            counters.count_waits(waited)
-            for source in self._config.sources:
-                if state.epochs.total_steps and not source.is_local:  # New workers then wait out a 404 or a 403.
-                    source.shards[0].storage.remote.has_served = True
-            measure_rows(self._config, state.sources)
-            feed = self._workers.feed if workers else partial(local_feed, self._config)
-            # The feed holds no reference to the loader, so that dropping that ends its workers.
-            self._feed = feed(assign(self._config, state, workers), partial(finish, self._config, self.destination))
+            self._feed = self._start(state, counters)
         for delivery in self._feed:
             if delivery.error:
                 counters.add(Counters(seconds=delivery.counters.seconds, store_retries=delivery.counters.store_retries))
@@ -93,7 +85,7 @@ class Supply:
 
     def record(self, delivery: Delivery, state: RankState, counters: Counters) -> None:
         """Adopt the position and the counts that came with a delivery."""
-        config, counts = self._config, delivery.counters
+        config, counts = self.config, delivery.counters
         for reader, pickled in delivery.readers.items():
             state.readers[reader] = pickled
         if config.lanes:
@@ -120,7 +112,7 @@ class Supply:
             DataError: the whole pass has no batch.
         """
         number, layout = state.epochs.epoch, state.layout
-        if self._config.shuffle and not isinstance(self._config.task_of(0), TokenTask):
+        if self.config.shuffle and not isinstance(self.config.task_of(0), TokenTask):
             number += 1 + (state.epochs.step * layout.world_size + layout.rank) % _FILLER_PASSES
         if self._filler is None or self._filler[0] != number:
             self._filler = number, dumps(self._first_of_pass(number, state))
@@ -130,7 +122,7 @@ class Supply:
         """Finish one that was made in this process."""
         if is_filler:
             label_batch(delivery.batch, [], [], is_filler=True)
-        finish(self._config, self.destination, delivery)
+        finish(self.config, self.destination, delivery)
         if is_filler:
             teach_nothing(delivery.batch)
 
@@ -138,14 +130,8 @@ class Supply:
         """Any workers end, since they make floats only if there is no device to do it."""
         if device != self.device:
             self.device = device
-            self.configure(self._config)
+            self.close()
             vars(self).pop("destination", None)
-
-    def configure(self, config: LoaderConfig) -> None:
-        """Any workers end, since they have a copy of the old one."""
-        self.close()
-        self._config = config
-        self._workers = Workers(config, self._pacing.worker_options, make_floats=self.device is None)
 
     @cached_property
     def destination(self) -> Destination:
@@ -160,8 +146,8 @@ class Supply:
 
     def refresh(self) -> None:
         """End persistent workers if one has died, or if a task has changed since they got their copy of it."""
-        settings = self._config.task_settings()
-        if settings != self._task_settings or self._workers.has_lost_one:
+        settings = self.config.task_settings()
+        if settings != self._task_settings or (self._workers and self._workers.has_lost_one):
             self.close()
             self._task_settings = settings
 
@@ -170,14 +156,32 @@ class Supply:
         feed, self._feed, self._filler = self._feed, None, None
         if feed is not None:
             feed.close()
+        if self._workers and not self._workers.is_reusable:
+            self._workers = None
 
     def close(self) -> None:
         self.pause()
-        self._workers.close()
+        self._workers = None
+
+    def _start(self, state: RankState, counters: Counters) -> Feed:
+        """The feed holds no reference to the loader, so that dropping that ends its workers."""
+        config, options, waited = self.config, self._pacing.worker_options, waits()
+        pin_sources(config.sources)  # Before any worker starts, so that all hold the shards to one content.
+        counters.count_waits(waited)
+        for source in config.sources:
+            if state.epochs.total_steps and not source.is_local:  # New workers then wait out a 404 or a 403.
+                source.shards[0].storage.remote.has_served = True
+        measure_rows(config, state.sources)
+        assignments, finisher = assign(config, state, options["num_workers"]), partial(finish, config, self.destination)
+        if not options["num_workers"]:
+            return local_feed(config, assignments, finisher)
+        if self._workers is None:
+            self._workers = Workers(config, options | {"num_workers": len(assignments)}, self.device is None)
+        return self._workers.feed(assignments, finisher)
 
     def _first_of_pass(self, number: int, state: RankState) -> Delivery:
         """As a lone worker would make it."""
-        config = replace(self._config, drop_last=False)
+        config = replace(self.config, drop_last=False)
         alone = begin_pass(config, RankLayout(0, 1, 1, config.batch_size), replace(state.epochs, epoch=number), state)
         with closing(deliveries(config, assign(config, alone, 0)[0])) as steps:
             delivery = next(steps)
@@ -220,10 +224,19 @@ class Workers:
     they also take a batch through the task's `to_floats`.
     """
 
-    def __init__(self, config: LoaderConfig, options: dict[str, Any], *, make_floats: bool) -> None:
-        self._config, self._options, self._make_floats = config, options, make_floats
-        self._idle: tuple[DataLoader[Any], _Requests, Channel] | None = None
+    def __init__(self, config: LoaderConfig, options: dict[str, Any], make_floats: bool) -> None:
+        self.is_reusable = False
+        self._config, self._requests, self._channel = config, _Requests(), Channel()
         self._processes: Sequence[BaseProcess] = ()
+        lender = self._channel.lender()
+        self._loader: DataLoader[Any] = DataLoader(
+            _Worker(config, lender, make_floats and lender is not None),  # The queue is too slow for floats.
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            generator=torch.Generator().manual_seed(config.seed % 2**63),  # Else it draws from the trainer's.
+            **options,
+        )
 
     @property
     def has_lost_one(self) -> bool:
@@ -231,35 +244,16 @@ class Workers:
 
     def feed(self, assignments: Sequence[Assignment], finish: Finish) -> Feed:
         """A thread receives one batch ahead, so that the trainer does not wait for its finishing or its transfer."""
-        running, self._idle = self._idle or self._build(len(assignments)), None
-        loader, requests, channel = running
-        requests.first = assignments
-        answers = iter(loader)
-        if loader.persistent_workers:
-            self._processes = getattr(answers, "_workers", ())
-        receiver = _Receiver(answers, _steps(self._config, map(channel.unpack, answers), len(assignments), finish))
-        del answers
+        self._requests.first, self.is_reusable = assignments, False
+        answers, is_persistent = iter(self._loader), self._loader.persistent_workers
+        self._processes = getattr(answers, "_workers", ()) if is_persistent else ()
+        steps = _steps(self._config, map(self._channel.unpack, answers), len(assignments), finish)
+        receiver = _Receiver(answers, steps)
+        del answers, steps
         try:
             yield from receiver.deliveries()
         finally:
-            if receiver.stop() and loader.persistent_workers:
-                self._idle = running
-
-    def close(self) -> None:
-        self._idle, self._processes = None, ()
-
-    def _build(self, workers: int) -> "tuple[DataLoader[Any], _Requests, Channel]":
-        requests, channel = _Requests(), Channel()
-        make_floats = self._make_floats and channel.has_slots  # The queue is too slow for floats.
-        loader: DataLoader[Any] = DataLoader(
-            _Worker(self._config, channel.sender(), make_floats),
-            batch_size=None,
-            sampler=requests,
-            collate_fn=_unchanged,
-            generator=torch.Generator().manual_seed(self._config.seed % 2**63),  # Else it draws from the trainer's.
-            **dict[str, Any](self._options, num_workers=workers),
-        )
-        return loader, requests, channel
+            self.is_reusable = receiver.stop() and is_persistent
 
 
 class _Requests:
@@ -272,7 +266,7 @@ class _Requests:
 @dataclass(eq=False)
 class _Worker(Dataset[Any]):
     _config: LoaderConfig
-    _sender: Sender
+    _lender: Lender | None
     _make_floats: bool
     _deliveries: Feed | None = None
 
@@ -280,12 +274,13 @@ class _Worker(Dataset[Any]):
         if assignment is not None:
             if self._deliveries:
                 self._deliveries.close()
-                self._sender.recall()
+                if self._lender:
+                    self._lender.recall()
             else:  # torch's workers notice too, but then wait for ever to send their last batches.
                 end_with(os.getppid())
             _tune_process(is_local=all(source.is_local for source in self._config.sources))
             self._deliveries = deliveries(self._config, assignment)
-        return self._sender.pack(self._next)
+        return pack(self._next, self._lender)
 
     def _next(self) -> Delivery | None:
         """None once it has failed, which the trainer is about to hear of."""

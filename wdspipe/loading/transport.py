@@ -18,7 +18,7 @@ import pickle
 import select
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
 from itertools import chain
 from multiprocessing.reduction import DupFd
@@ -54,56 +54,38 @@ class Parcel(NamedTuple):
 
 
 class Channel:
-    """The trainer's end. It must outlive the workers that have its `sender`."""
+    """The trainer's end. It must outlive the workers that have its `lender`."""
 
     def __init__(self) -> None:
         is_bounded = getrlimit(RLIMIT_FSIZE)[0] != RLIM_INFINITY
         self._file = SlotFile() if HAS_SLOTS and not is_bounded else None
-        self.has_slots = self._file is not None
         if self._file:
             self._borrower = Borrower(self._file)
             weakref.finalize(self, self._borrower.close).atexit = False
 
-    def sender(self) -> "Sender":
-        return Sender(self._file)
+    def lender(self) -> "Lender | None":
+        """The workers' end, if there are slots."""
+        return Lender(self._file) if self._file else None
 
     def unpack(self, parcel: Parcel) -> Any:
         return pickle.loads(parcel.pickled, buffers=[self._borrower.take(*array) for array in parcel.arrays])
 
 
-class Sender:
-    """A worker's end."""
+def pack(make: Callable[[], Any], lender: "Lender | None") -> Parcel:
+    """What `make` gives. The arrays that it gets from `memory.empty` are not copied."""
+    if lender is None:
+        return Parcel(dumps(make()), [])
+    arrays = []
 
-    def __init__(self, file: "SlotFile | None") -> None:
-        self._file = file
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        if (slot := lender.send(data)) is not None:
+            arrays.append((slot, len(data)))
+        return slot is None
 
-    def pack(self, make: Callable[[], Any]) -> Parcel:
-        """What `make` gives. The arrays that it gets from `memory.empty` are not copied."""
-        if (lender := self._lender) is None:
-            return Parcel(dumps(make()), [])
-        arrays = []
-
-        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            data = np.frombuffer(buffer.raw(), np.uint8)
-            if (slot := lender.send(data)) is not None:
-                arrays.append((slot, len(data)))
-            return slot is None
-
-        with taken_from(lender.take):
-            value = make()
-        return Parcel(dumps(value, keep_in_band), arrays)
-
-    def recall(self) -> None:
-        """The parcels that have not been unpacked never will be."""
-        if self._lender:
-            self._lender.recall()
-
-    @cached_property
-    def _lender(self) -> "Lender | None":
-        if self._file is None:
-            return None
-        worker = get_worker_info()
-        return Lender(self._file, worker.id, worker.num_workers) if worker else Lender(self._file, 0, 1)
+    with taken_from(lender.take):
+        value = make()
+    return Parcel(dumps(value, keep_in_band), arrays)
 
 
 def dumps(value: Any, keep_in_band: Any = None) -> bytes:
@@ -139,7 +121,9 @@ class SlotFile:
     """The file as one process sees it. It can be handed to a process that is being started."""
 
     def __init__(self, inherited: Any = None) -> None:
-        self._file = _nameless_file() if inherited is None else inherited.detach()
+        self._file: int = _libc().memfd_create(b"wdspipe", _CLOSE_ON_EXEC) if inherited is None else inherited.detach()
+        if self._file < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, self._file).atexit = False
         os.ftruncate(self._file, (_SLOTS + 1) * _SLOT_BYTES)
         self.states = mmap.mmap(self._file, _SLOTS)
@@ -169,9 +153,8 @@ class SlotFile:
 class Lender:
     """A worker's share of the slots. They are sorted by size, so that a small array holds no large one's memory."""
 
-    def __init__(self, file: SlotFile, worker: int, workers: int) -> None:
+    def __init__(self, file: SlotFile) -> None:
         self._file = file
-        self._unused = iter(range(worker, _SLOTS, workers))
         self._by_capacity: defaultdict[int, list[int]] = defaultdict(list)
         self._in_use: dict[int, int] = {}  # The slots that arrays of this process see, and their addresses.
         self._last_taken: dict[int, int] = {}
@@ -211,6 +194,12 @@ class Lender:
         for slot in self._last_taken:
             if self._file.states[slot] == _SENT:
                 self._file.states[slot] = _FREE
+
+    @cached_property
+    def _unused(self) -> Iterator[int]:
+        """Each worker has a copy of the lender, and takes every n-th slot."""
+        worker = get_worker_info()
+        return iter(range(worker.id, _SLOTS, worker.num_workers) if worker else range(_SLOTS))
 
     def _free_slot(self, capacity: int) -> int | None:
         """Batches vary in size, so one that is twice as large will do, and one of half the size may grow."""
@@ -321,13 +310,6 @@ def _ask_for_huge_pages(fresh: Bytes) -> None:
     """Small pages cost nine times as much to set up and to free. Linux before 6.1 declines, which does no harm."""
     fresh[::_HUGE_PAGE] = 0  # It passes over stretches that are all hole.
     _libc().madvise(fresh.ctypes.data, len(fresh), _MADV_COLLAPSE)
-
-
-def _nameless_file() -> int:
-    descriptor: int = _libc().memfd_create(b"wdspipe", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
 
 
 @cache

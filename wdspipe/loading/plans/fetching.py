@@ -5,7 +5,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -77,15 +77,13 @@ class Fetcher(ABC, Generic[P]):
     @cached_property
     def shards(self) -> dict[int, Shard]:
         """By their numbers in the plan, without those that have left the source since."""
-        if self._plan.catalog is None:
-            return dict(enumerate(self._source.shards))
         return {number: self._source.shards[at] for number, at in enumerate(self.present_numbers) if at is not None}
 
     @cached_property
-    def present_numbers(self) -> list[int | None]:
-        """For a plan with a catalog: where each of its shards stands among the source's, if it is still there."""
-        assert self._plan.catalog is not None
-        return self._plan.catalog.find_in(self._source.contents.catalog)
+    def present_numbers(self) -> Sequence[int | None]:
+        """Where each of the plan's shards stands among the source's, if it is still there."""
+        catalog, source = self._plan.catalog, self._source
+        return catalog.find_in(source.contents.catalog) if catalog else range(len(source.shards))
 
     def read(self, block: Block) -> BlockContents:
         if self._ahead is not None:

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from wdspipe.loading.catalog import Catalog
+from wdspipe.loading.contents import Catalog
 from wdspipe.loading.plans.blocks import Backlog, Block, Stretches, cut_block, deal_evenly, in_pieces, pool
 from wdspipe.loading.plans.cursors import Stripe
 from wdspipe.loading.shuffling import permute, seed_of

@@ -30,12 +30,6 @@ class BlockPacker:
         self._config = config
         self._shares_rows = config.shares_rows[place]
 
-    def pack(self, block: Block, contents: BlockContents, faults: Counters) -> Rows:
-        """All the block's rows. What is damaged or skipped is counted only when it is first opened."""
-        if block.digest is None:
-            return self._first_rows(block, contents, faults)
-        return self._same_rows(block, contents, faults)
-
     def prepare(self, block: Block, contents: BlockContents, faults: Counters) -> list[RowPiece]:
         """The block's pieces. Of a sample whose start was delivered before the block was opened, only the rest."""
         pieces = []
@@ -81,7 +75,8 @@ class BlockPacker:
         counters.examples.setdefault(skip.reason, example)
         counters.skipped[skip.reason] += 1
 
-    def _first_rows(self, block: Block, contents: BlockContents, faults: Counters) -> Rows:
+    def pack(self, block: Block, contents: BlockContents, faults: Counters) -> Rows:
+        """The rows of a block that is opened for the first time. Only now are its damage and skips counted."""
         for damage in contents.damage:
             if self._config.on_error == "raise":
                 raise DataError(str(damage))
@@ -95,7 +90,7 @@ class BlockPacker:
         block.cuts = {piece.slot: piece.start for piece in pieces if piece.start}
         return rows
 
-    def _same_rows(self, block: Block, contents: BlockContents, faults: Counters) -> Rows:
+    def redo(self, block: Block, contents: BlockContents, faults: Counters) -> Rows:
         """The rows that the block had before. If samples have become unreadable since, the rest are packed anew."""
         failures = Counters()
         pieces = self.prepare(block, contents, failures)
@@ -120,7 +115,7 @@ class BlockPacker:
         left = block.left & usable
         vars(block).update(vars(block.only(left)), age=block.age)  # In place, as the backlog holds this object.
         kept = [stored for stored in contents.samples if left >> stored.slot & 1]
-        return self._first_rows(block, BlockContents(kept, each=block.each), faults)
+        return self.pack(block, BlockContents(kept, each=block.each), faults)
 
 
 def strike(block: Block, pieces: list[RowPiece]) -> None:

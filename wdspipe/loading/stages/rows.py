@@ -199,7 +199,7 @@ class SourceRows:
             contents = packer.fetcher.read(block)
         faults, is_new = Counters(), block.digest is None
         with counters.timing("prepare"):
-            packed = packer.pack(block, contents, faults)
+            packed = packer.pack(block, contents, faults) if is_new else packer.redo(block, contents, faults)
         counters.add(faults)
         if is_new:
             self._count_block(block.packed.bit_count(), faults, counters)

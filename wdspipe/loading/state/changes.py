@@ -23,32 +23,23 @@ _MOST_NAMED = 12
 
 
 @dataclass
-class SourceChange:
-    """What has become of a source. `was` is its place in the state, or None if it is new.
+class Changes:
+    """How the loader differs from the state. Sources go by their places in the state.
 
     Attributes:
-        has_other_samples: its shards, its selection or `num_samples` have changed.
-        has_other_rows: its samples become something else, so open blocks cannot be redone as they were.
+        places: one for each source of the loader, or None if it is new.
+        has_other_blocks, has_other_measure: `block_samples`, or `mix_by`, has changed.
+        other_samples: the sources whose shards, selection or `num_samples` have changed.
+        other_rows: those whose samples become something else, so open blocks cannot be redone as they were.
     """
 
-    was: int | None
-    has_other_samples: bool = False
-    has_other_rows: bool = False
-
-
-@dataclass
-class Changes:
-    """One entry for each source of the loader; whether `block_samples`, `mix_by` and the shares have changed."""
-
+    places: list[int | None]
     described: list[str]
     has_other_blocks: bool
     has_other_measure: bool
     has_other_shares: bool
-    sources: list[SourceChange] = field(default_factory=list)
-
-    @property
-    def has_other_rows(self) -> bool:
-        return any(change.has_other_rows for change in self.sources)
+    other_samples: set[int] = field(default_factory=set)
+    other_rows: set[int] = field(default_factory=set)
 
     def summary(self) -> str:
         more = len(self.described) - _MOST_NAMED
@@ -64,24 +55,26 @@ def find_changes(config: LoaderConfig, saved: Saved, *, allowed: bool) -> Change
     matches = _match(config, olds, news, allowed)
     of_shares = list(_share_differences(olds, news, matches))
     changes = Changes(
+        places=matches,
         described=[*settings.values(), *of_shares],
         has_other_blocks=config.block_samples != saved.block_samples,
         has_other_measure="mix_by" in settings,
         has_other_shares="mix_by" in settings or bool(of_shares),
     )
     for source, new, was in zip(config.sources, news, matches, strict=True):
-        changes.sources.append(change := SourceChange(was))
         if was is None:
             continue
         old, plans = olds[was], saved.state.sources[was].plans
-        if saved.version == VERSION:  # The rows that it shares depend on the rest of the mix.
-            was_sharing = old["shares_rows"]
-            change.has_other_rows = was_sharing != new["shares_rows"] or (was_sharing and changes.has_other_shares)
+        # The rows that a source shares depend on the rest of the mix, as does whether it shares any.
+        sharing = {old["shares_rows"], new["shares_rows"]} if saved.version == VERSION else {False}
+        if any(sharing) and (changes.has_other_shares or not all(sharing)):
+            changes.other_rows.add(was)
         if plans and (differences := source_differences(old, new)):
             changes.described.append(f"{source.name}: {', '.join(differences)}")
-            change.has_other_rows = True
-            change.has_other_samples = any(name not in _SAME_PLACES for name in _data_differences(old, new))
-        if plans and not change.has_other_samples:
+            changes.other_rows.add(was)
+            if _data_differences(old, new).keys() - _SAME_PLACES:
+                changes.other_samples.add(was)
+        if plans and was not in changes.other_samples:
             source.contents.wait_for_known(old, enumerate(range(len(source.shards))))
             if plans[-1].indexed and old["data"]["samples"] is not None and source.catalog.counts is None:
                 raise StateError(f"{source.name} had an index when the state was saved: `wdspipe index` renews it")

@@ -17,7 +17,7 @@ from wdspipe.loading.plans.blocks import Backlog
 from wdspipe.loading.plans.plan import Plan
 from wdspipe.loading.positions import RankLayout, RankState, ReaderState, SourceRecord, SourceState
 from wdspipe.loading.state import migrate
-from wdspipe.loading.state.changes import Changes, SourceChange, find_changes
+from wdspipe.loading.state.changes import Changes, find_changes
 from wdspipe.loading.state.stored import VERSION, Saved, State, read_state
 
 logger = logging.getLogger("wdspipe")
@@ -87,7 +87,7 @@ def _onto(
     keeps_readers = saved.settings["lanes"] == config.lanes and (bool(config.lanes) or has_same_workers)
     keeps_own = keeps_readers and (old.rank, old.world_size) == (layout.rank, layout.world_size)
     has_all = list(by_rank) == list(range(old.world_size))
-    needs_all = not keeps_own or any(change.has_other_samples for change in changes.sources)
+    needs_all = not keeps_own or bool(changes.other_samples)
     if needs_all and not has_all:
         cause = "the shards have changed" if keeps_own else _layout_change(config, old, layout)
         raise StateError(
@@ -121,7 +121,7 @@ def _onto(
     converter = _Converter(config, layout, olds, changes, keeps_readers, uses_all)
     records, readers = converter.convert()
     counters.skipped += Counter({"replaced set": converter.abandoned})
-    is_redealt = start.is_redealt or not keeps_readers or changes.has_other_rows
+    is_redealt = start.is_redealt or not keeps_readers or bool(changes.other_rows)
     turn = start.turn if keeps_readers else 0
     return RankState(layout, start.epochs, records, readers, turn, is_redealt), counters
 
@@ -175,13 +175,13 @@ class _Converter:
         changes, olds, carried = self.changes, self.olds[0].sources, []
         new_numbers = count(max(record.number for record in olds) + 1)
         plans = make_plans(self.config, self.layout.all_readers)
-        for source, change, fresh in zip(self.config.sources, changes.sources, plans, strict=True):
-            if change.was is not None and olds[change.was].plans:
-                carried.append(self._go_on(change.was, change, source, fresh))
+        for source, was, fresh in zip(self.config.sources, changes.places, plans, strict=True):
+            if was is not None and olds[was].plans:
+                carried.append(self._go_on(was, source, fresh))
             else:
-                number = next(new_numbers) if change.was is None else olds[change.was].number
+                number = next(new_numbers) if was is None else olds[was].number
                 carried.append(self._share(None, SourceRecord(number, []), self._begin(fresh, 0)))
-        for was in sorted(set(range(len(olds))).difference(change.was for change in changes.sources)):
+        for was in sorted(set(range(len(olds))).difference(changes.places)):
             # A source that is out of the mix keeps its position, in case it comes back.
             record, work = replace(olds[was], about=olds[was].about | {"is_out": True}), self._work(was)
             carried.append(self._share(was, record, work if self.keeps_readers or not work else self._deal(work, 0)))
@@ -191,23 +191,22 @@ class _Converter:
             readers.append(pickle.dumps(ReaderState([states[number] for _, states in carried], opened)))
         return [record for record, _ in carried], readers
 
-    def _go_on(
-        self, was: int, change: SourceChange, source: LocatedSource, fresh: Plan
-    ) -> tuple[SourceRecord, dict[int, SourceState]]:
-        old, work, has_other_blocks = self.olds[0].sources[was], self._work(was), self.changes.has_other_blocks
+    def _go_on(self, was: int, source: LocatedSource, fresh: Plan) -> tuple[SourceRecord, dict[int, SourceState]]:
+        old, work = self.olds[0].sources[was], self._work(was)
+        has_other_blocks, has_other_samples = self.changes.has_other_blocks, was in self.changes.other_samples
         if has_other_blocks:
             if self.config.resampled and not self.has_all and fresh.block_samples > old.plans[-1].block_samples:
                 logger.warning("%s: block_samples is fully raised only by the list of all ranks' states", source.name)
             work = [(plan.resized(fresh), backlogs) for plan, backlogs in work]
-        if change.has_other_samples:
+        if has_other_samples:
             catalog = source.contents.take_over(old.about)
             work = [(replace(plan, catalog=plan.catalog or catalog), backlogs) for plan, backlogs in work]
-        if is_repacked := change.has_other_rows or has_other_blocks:
+        if is_repacked := was in self.changes.other_rows or has_other_blocks:
             work = [(plan, {at: plan.reopen(each) for at, each in backlogs.items()}) for plan, backlogs in work]
-        if not self.keeps_readers or change.has_other_samples or (has_other_blocks and self.has_all):
-            work = self._deal(work, source.cheap_stripes, fresh if change.has_other_samples else None)
+        if not self.keeps_readers or has_other_samples or (has_other_blocks and self.has_all):
+            work = self._deal(work, source.cheap_stripes, fresh if has_other_samples else None)
         for plan, backlogs in work:
-            if change.has_other_samples and plan.catalog and not plan.catalog.has_any_of(source.contents.catalog):
+            if has_other_samples and plan.catalog and {*plan.catalog.find_in(source.contents.catalog)} == {None}:
                 logger.warning(
                     "%s has none of its old shards, so that pass ends, and the new ones begin the next", source.name
                 )
@@ -246,7 +245,7 @@ class _Converter:
     def _share(self, was: int | None, record: SourceRecord, work: _Work) -> tuple[SourceRecord, dict[int, SourceState]]:
         """The source's record, and its state for each of this rank's readers."""
         changes, states = self.changes, {}
-        starts_level = changes.has_other_shares or changes.has_other_rows  # The mix then has nothing to catch up.
+        starts_level = changes.has_other_shares or changes.other_rows  # The mix then has nothing to catch up.
         for number in self.layout.reader_numbers:
             state = self._readers[number].sources[was] if self.keeps_readers and was is not None else SourceState([])
             if starts_level:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wdspipe.loading.catalog import Catalog
 from wdspipe.loading.config import LoaderConfig
+from wdspipe.loading.contents import Catalog
 from wdspipe.loading.counters import Counters
 from wdspipe.loading.locate import pin_sources
 from wdspipe.loading.plans.blocks import Backlog, Block, Stretches
