@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -40,6 +40,7 @@ _NEAR_BYTES = 16 << 20
 _STALL_SECONDS = 1
 """A positional read waits for a download that is this near to it, for as long as that keeps moving."""
 _DOWNLOAD = "wdspipe download"
+_caches: "dict[tuple[Path, int], Cache]" = {}
 
 
 @dataclass
@@ -98,10 +99,9 @@ class Copy:
         return self.present > position
 
 
-@lru_cache(maxsize=64)
 def cache_in(folder: Path, capacity: int) -> "Cache":
     """One for all of a process's sets, since it remembers the disk's trouble."""
-    return Cache(folder, capacity)
+    return _caches.setdefault((folder, capacity), Cache(folder, capacity))
 
 
 class Cache:
@@ -119,6 +119,7 @@ class Cache:
         self._folder = folder
         self._capacity = capacity
         self._refused_size, self._full_until, self._unwritable_until = 0, 0.0, 0.0
+        self._warning = threading.Lock()  # The one thread that gets it warns.
 
     def any_copy(self, url: str) -> Copy | None:
         """The finished copy, of whichever version."""
@@ -297,7 +298,7 @@ class Cache:
         except StorageError:
             raise
         except OSError as error:
-            if not self._unwritable_until:
+            if self._warning.acquire(blocking=False):
                 logger.warning(
                     "the cache %s cannot be written (%s): reading from the store", self._folder, error.strerror
                 )
