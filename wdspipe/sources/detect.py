@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 from wdspipe.errors import DataError, NotFoundError, UsageError, import_named
 from wdspipe.shards.class_folders import is_image_name, is_visible, walk_files
 from wdspipe.shards.members import is_video_name
+from wdspipe.shards.writing.jobs import flag
 from wdspipe.sources.annotated.coco import Coco, Mdetr
 from wdspipe.sources.annotated.exports import CreateMl, Cvat, Via
-from wdspipe.sources.annotated.flickr import FlickrEntities
 from wdspipe.sources.annotated.grounding import Grit, Odvg, PaliGemmaLines, RefCoco, RefCocos, StoredGrit, VisualGenome
 from wdspipe.sources.annotated.label_studio import LabelStudio
-from wdspipe.sources.annotated.shape_files import Dota, Kitti, LabelMe, Voc
+from wdspipe.sources.annotated.shape_files import Dota, FlickrEntities, Kitti, LabelMe, Voc
 from wdspipe.sources.annotated.yolo import Yolo
 from wdspipe.sources.base import SPLITS, Options, Source
 from wdspipe.sources.layout import TEXT_KINDS, USUAL_STEMS, Layout
@@ -88,7 +88,7 @@ def open_source(source: Any, options: Options) -> Source:
         opened.check_guess(lambda file: _layout_of(file, options))
     for name in _PARTICULAR_OPTIONS:
         if getattr(opened.options, name) and name not in opened.reads:
-            raise UsageError(f"--{name.replace('_', '-')} does not apply to this source, whose layout is {opened.name}")
+            raise UsageError(f"{flag(name)} does not apply to this source, whose layout is {opened.name}")
     return opened
 
 

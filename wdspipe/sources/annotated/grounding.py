@@ -120,25 +120,22 @@ class RefCoco(RowLayout):
         return ((f"{path.name}, ref {number}", ref) for number, ref in enumerate(refs, 1))
 
     def parse(self, row: TableRow) -> Iterator[Record | Rejected]:
-        images, annotations = self._instances
-        image, annotation = images.get(id_of(row["image_id"])), annotations.get(id_of(row["ann_id"]))
         if not row["sentences"]:
             raise BadSample("no caption")
         for sentence in row["sentences"]:
-            if image is None or annotation is None:
-                yield Rejected("", "unknown image id" if image is None else "unknown annotation id")
-                continue
-            if not annotation or id_of(annotation["image_id"]) != id_of(row["image_id"]):
-                yield Rejected("", "repeated annotation id" if not annotation else "annotation of another image")
-                continue
-            yield Record(
-                image=file_name(image),
-                caption=_as_utf8(required_caption(sentence.get("sent") or sentence.get("raw"))),
-                boxes=[annotation["bbox"]],
-                box_format="xywh",
-                size=stated_size(image),
-                info=without(row, "sentences", "sent_ids", "file_name") | without(sentence, "sent"),
-            )
+            yield from parsed("", self._expression, row, sentence)
+
+    def _expression(self, row: TableRow, sentence: TableRow) -> Iterator[Record]:
+        images, annotations = self._instances
+        image, annotation = images.get(id_of(row["image_id"])), annotations.get(id_of(row["ann_id"]))
+        if image is None or annotation is None:
+            raise BadSample("unknown image id" if image is None else "unknown annotation id")
+        if not annotation or id_of(annotation["image_id"]) != id_of(row["image_id"]):
+            raise BadSample("annotation of another image" if annotation else "repeated annotation id")
+        caption = _as_utf8(required_caption(sentence.get("sent") or sentence.get("raw")))
+        info = without(row, "sentences", "sent_ids", "file_name") | without(sentence, "sent")
+        boxes, size = [annotation["bbox"]], stated_size(image)
+        yield Record(image=file_name(image), caption=caption, boxes=boxes, box_format="xywh", size=size, info=info)
 
     @cached_property
     def _instances(self) -> tuple[dict[str, TableRow], dict[str, TableRow]]:
@@ -225,9 +222,8 @@ class VisualGenome(RowLayout):
 
 
 def _region(row: TableRow, region: TableRow) -> Iterator[Record]:
-    yield _genome_record(
-        row, without(region, "phrase"), caption=required_caption(region["phrase"]), boxes=[_box(region)]
-    )
+    caption = required_caption(region["phrase"])
+    yield _genome_record(row, without(region, "phrase"), caption=caption, boxes=[_box(region)])
 
 
 def _relationship(row: TableRow, relationship: TableRow, things: dict[str, TableRow]) -> Iterator[Record]:

@@ -3,11 +3,11 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +27,8 @@ from wdspipe.sources.layouts.conversations import conversation_record
 from wdspipe.sources.parsing.json_files import TableRow, read_json
 from wdspipe.sources.parsing.text_files import read_annotation_text, suffix_of
 from wdspipe.sources.tables.columns import Columns, names_in
-from wdspipe.sources.tables.doubts import check_questions
 from wdspipe.sources.tables.questions import Questions
+from wdspipe.sources.tables.table import check_questions
 
 _TEXT_SUFFIXES = (".txt", ".caption")
 _MAY_ANNOTATE = tuple(".txt .caption .xml .json .jsonl .ndjson .csv .tsv .token .yaml .yml .pts".split())
@@ -47,7 +47,6 @@ _MASK_WORD = re.compile(
     r"(?<![a-z])(masks?|seg|segmentation\w*|semantic|instances?|panoptic|labels?|annotations?|parts|trimaps?|gt\w*"
     r"|ground.?truth)(?![a-z])"
 )
-_LOSSY = (".jpg", ".jpeg")
 _EXAMINED_MASKS = 5
 
 
@@ -73,9 +72,9 @@ class ImageFolder(Layout):
             videos, others = videos + len(stems), others + sum(stem_of(name) not in stems for name in files)
         return videos > 0 and videos >= others
 
-    def files(self) -> list[Path]:
-        texts = [image.text for image in self._images if self._has_text] + list(self._orphans)
-        return [self.path / name for name in (*texts, *(image.json for image in self._images)) if name]
+    def files(self) -> Iterator[Path]:
+        beside = (name for image in self._images for name in (image.text, image.json) if name)
+        return (self.path / name for name in chain(beside, self._orphans))
 
     def count(self) -> int:
         return len(self._images) + len(self._orphans)
@@ -95,29 +94,24 @@ class ImageFolder(Layout):
         )
 
     def records(self) -> Iterator[Record | Rejected]:
-        if not self.path.is_dir():
-            raise UsageError(f"{self.location} is a file, and the format folder is a folder")
         if not self._images:
-            raise DataError(f"{self.path} holds no images")
+            raise DataError(f"{self.path} is no folder with images")
         if not self._has_turns:
             check_questions(self._columns)
-        self._state_assumptions()
+        if self._classes:
+            names = ", ".join(list(self._classes)[:5]) + (", ..." if len(self._classes) > 5 else "")
+            self.account.assume(f"The folders {names} are classes, numbered from 0. For none, pass --label-column ''.")
+        elif not self._is_described:
+            are_in_folders = all("/" in image.name for image in self._images)
+            hint = " If its folders are classes, pass --format classes." if are_in_folders else ""
+            self.account.assume(f"The images have no captions, boxes or classes.{hint}")
         for image in self._images:
             yield from parsed(image.name, self._parse, image)
         for name in self._orphans:
             yield Rejected(name, "missing image", "no image has this caption's name")
 
     def check_guess(self, layout_of: Callable[[Path], str | None]) -> None:
-        """Captions must be words. Images are bare, or in classes, only if no file seems to say more about them."""
-        texts = [image.text for image in self._images if image.text and self._has_text][:_MOST_EXAMINED]
-        numbers = [text for text in texts if is_numbers(self.head(self.path / text))]
-        if 2 * len(numbers) > len(texts):
-            doubt: tuple[str, str] | None = numbers[0], "holds numbers, not a caption"
-        elif self._is_described or self.options.caption_column == "":
-            doubt = None
-        else:
-            doubt = next(self._doubts(layout_of), None)
-        if doubt:
+        if doubt := next(self._doubts(layout_of), None):
             name, why = doubt
             layout = layout_of(self.path / name)
             likely = f"If it is {layout}, pass --format {layout}" if layout else "Name its annotation file as SOURCE"
@@ -127,7 +121,16 @@ class ImageFolder(Layout):
             )
 
     def _doubts(self, layout_of: Callable[[Path], str | None]) -> Iterator[tuple[str, str]]:
-        """Files that may describe the images, each with what shows it."""
+        """Files that speak against the layout, each with what shows it.
+
+        Captions must be words. Images are bare, or in classes, only if no file seems to say more about them.
+        """
+        texts = [image.text for image in self._images if image.text][:_MOST_EXAMINED]
+        numbers = [text for text in texts if is_numbers(self.head(self.path / text))]
+        if 2 * len(numbers) > len(texts):
+            yield numbers[0], "holds numbers, not a caption"
+        if self._is_described or self.options.caption_column == "":
+            return
         if self._masks:
             yield min(self._masks), "seems to be a mask, and masks are not read"
         stems = Counter(stem_of(image.name) for image in self._images)
@@ -160,14 +163,23 @@ class ImageFolder(Layout):
 
     @cached_property
     def _masks(self) -> set[str]:
-        """Segmentation masks must not pass for photographs, so they are never samples."""
+        """Segmentation masks, which are never samples.
+
+        A mask has a word such as `seg` in its path, is named after an image that has none, and is mostly flat.
+        """
         names = [prefix + name for prefix, files in self._files.items() for name in filter(is_image_name, files)]
-        return _masks_among(names, self.path)
+        if not (doubtful := {name for name in names if _MASK_WORD.search(name.lower())}):
+            return set()
+        photos = {stem for name in names if name not in doubtful for stem in _shortened_stems(name)[:2]}
+        masks = sorted(name for name in doubtful if not photos.isdisjoint(_shortened_stems(name)))
+        lossless = [name for name in masks if not name.lower().endswith((".jpg", ".jpeg"))]
+        flat = [_is_flat(self.path / name) for name in (lossless or masks)[:_EXAMINED_MASKS]]
+        return set(masks) if 2 * sum(flat) > len(flat) else set()
 
     @cached_property
     def _orphans(self) -> list[str]:
         """Text files without an image, in the folders where others are captions."""
-        texts = {image.text for image in self._images if image.text and self._has_text}
+        texts = {image.text for image in self._images if image.text}
         stems = {text.rpartition(".")[0] for text in texts}
         prefixes = sorted({text[: text.rfind("/") + 1] for text in texts})
         return [
@@ -183,16 +195,17 @@ class ImageFolder(Layout):
     def _images(self) -> list[_ImageFile]:
         images = []
         for prefix, files in self._files.items():
-            others = {name.lower(): name for name in files} | {name: name for name in files}
+            others = {name.lower(): prefix + name for name in files} | {name: prefix + name for name in files}
             for name in filter(is_medium_name, files):
-                stems = name.rpartition(".")[0], name
-                text, data = (_beside(others, stems, suffixes) for suffixes in (_TEXT_SUFFIXES, (".json",)))
-                images.append(_ImageFile(prefix + name, text and prefix + text, data and prefix + data))
-        return _without_stray_videos([image for image in images if image.name not in self._masks])
+                if prefix + name not in self._masks:
+                    text, data = _beside(name, _TEXT_SUFFIXES, others), _beside(name, [".json"], others)
+                    images.append(_ImageFile(prefix + name, text, data))
+        images = _without_stray_videos(images)
+        return [image._replace(text=None) for image in images] if self.options.caption_column == "" else images
 
     @cached_property
     def _has_text(self) -> bool:
-        return self.options.caption_column != "" and any(image.text for image in self._images)
+        return any(image.text for image in self._images)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -254,15 +267,6 @@ class ImageFolder(Layout):
     def _class_of(self, name: str) -> str:
         return name.split("/")[self._class_level or 0]
 
-    def _state_assumptions(self) -> None:
-        tops = Counter(image.name.partition("/")[0] for image in self._images if "/" in image.name)
-        if self._classes:
-            names = ", ".join(list(self._classes)[:5]) + (", ..." if len(self._classes) > 5 else "")
-            self.account.assume(f"The folders {names} are classes, numbered from 0. For none, pass --label-column ''.")
-        elif not self._is_described:
-            hint = " If its folders are classes, pass --format classes." if tops.total() == len(self._images) else ""
-            self.account.assume(f"The images have no captions, boxes or classes.{hint}")
-
     def _rows(self) -> Iterator[TableRow]:
         for image in self._images:
             with suppress(BadSample):  # It is rejected in its turn.
@@ -270,15 +274,15 @@ class ImageFolder(Layout):
 
     def _parse(self, image: _ImageFile) -> Iterator[Record]:
         row = {**self._json(image), "image": image.name}
+        if image.text:
+            row["caption"] = read_annotation_text(f"{self.path}/{image.text}", self.options.encoding)
         if self._has_turns:
-            if self._has_text and image.text:
-                row["caption"] = read_annotation_text(f"{self.path}/{image.text}", self.options.encoding)
             record = conversation_record(self._questions.stated(row) if self.options.question else row, self)
             yield replace(record, image=self.path / image.name, info={**(record.info or {}), "image": image.name})
             return
-        if self._has_text and image.text:
-            row["caption"] = required_caption(read_annotation_text(f"{self.path}/{image.text}", self.options.encoding))
-            if not self.options.format and Yolo.is_label(row["caption"]):
+        if image.text:
+            caption = required_caption(row["caption"])
+            if not self.options.format and Yolo.is_label(caption):
                 raise BadSample("boxes in place of a caption", "for boxes pass --format yolo, for text --format folder")
         elif self._has_text and not image.json:
             raise BadSample("no caption", "it has no .txt, as others do; --caption-column '' leaves out all captions")
@@ -342,24 +346,12 @@ def _names_images(text: str, stems: Counter[str]) -> bool:
     return in_rows or 2 * len(quoted & stems.keys()) > min(len(stems), 20)
 
 
-def _beside(files: dict[str, str], stems: tuple[str, str], suffixes: tuple[str, ...]) -> str | None:
-    for stem in stems:
-        for suffix in suffixes:
-            if found := files.get(stem + suffix) or files.get(stem.lower() + suffix):
-                return found
+def _beside(image: str, suffixes: Sequence[str], files: dict[str, str]) -> str | None:
+    """`a.txt` or `a.jpg.txt`, in any letter case."""
+    for stem, suffix in product((image.rpartition(".")[0], image), suffixes):
+        if found := files.get(stem + suffix) or files.get(stem.lower() + suffix):
+            return found
     return None
-
-
-def _masks_among(names: Collection[str], folder: Path) -> set[str]:
-    """A mask has a word such as `seg` in its path, is named after an image that has none, and is mostly flat."""
-    doubtful = {name for name in names if _MASK_WORD.search(name.lower())}
-    photos = (
-        {stem for name in names if name not in doubtful for stem in _shortened_stems(name)[:2]} if doubtful else set()
-    )
-    masks = sorted(name for name in doubtful if not photos.isdisjoint(_shortened_stems(name)))
-    lossless = [name for name in masks if not name.lower().endswith(_LOSSY)]
-    flat = [_is_flat(folder / name) for name in islice(lossless or masks, _EXAMINED_MASKS)]
-    return set(masks) if 2 * sum(flat) > len(flat) else set()
 
 
 def _shortened_stems(name: str) -> list[str]:

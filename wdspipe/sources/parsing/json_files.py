@@ -81,7 +81,8 @@ def json_sections(
                     yield name, number, value
             else:
                 stream.value()
-        stream.finish()
+        if stream.peek():
+            raise stream.invalid("more follows the end of the document (JSON lines are named .jsonl)")
 
 
 def json_fields(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
@@ -172,12 +173,8 @@ class _Stream:
     """Walks the outer levels of a document, and leaves each value to the standard library's decoder."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file = file
-        self._path = path
-        self._text = ""
-        self._at = 0
-        self._singly_until = 0
-        self._lines_before = 0
+        self._file, self._path, self._text = file, path, ""
+        self._at = self._singly_until = self._lines_before = 0
 
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the end."""
@@ -196,9 +193,9 @@ class _Stream:
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if not (may_be_cut and self._read_more()):
-                    raise self._invalid(error.msg, error.pos) from None
+                    raise self.invalid(error.msg, error.pos) from None
             except (ValueError, RecursionError) as error:
-                raise self._invalid(str(error), self._at) from None
+                raise self.invalid(str(error)) from None
             else:
                 if end < len(self._text) - 4 or not self._read_more():  # A number may go on.
                     self._at = end
@@ -239,10 +236,6 @@ class _Stream:
             self._expect(":")
             yield name
 
-    def finish(self) -> None:
-        if self.peek():
-            raise self._invalid("more follows the end of the document (JSON lines are named .jsonl)", self._at)
-
     def _between(self, opening: str, closing: str) -> Iterator[None]:
         self._expect(opening)
         while self.peek() != closing:
@@ -253,19 +246,19 @@ class _Stream:
 
     def _expect(self, mark: str) -> None:
         if self.peek() != mark:
-            raise self._invalid(f"Expecting {mark!r}" if self.peek() else "it ends early", self._at)
+            raise self.invalid(f"Expecting {mark!r}" if self.peek() else "it ends early")
         self._at += 1
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._at
         if held > limits.MEMBER_BYTES.value:
-            raise self._invalid(f"one value is past {limits.MEMBER_BYTES}", self._at)
+            raise self.invalid(f"one value is past {limits.MEMBER_BYTES}")
         more = self._file.read(max(held, 2 * _CHARACTERS_AT_ONCE))
         if more:
             self._lines_before += self._text.count("\n", 0, self._at)
             self._text, self._at, self._singly_until = self._text[self._at :] + more, 0, 0
         return bool(more)
 
-    def _invalid(self, why: str, at: int) -> DataError:
-        line = self._lines_before + self._text.count("\n", 0, at) + 1
+    def invalid(self, why: str, at: int | None = None) -> DataError:
+        line = self._lines_before + self._text.count("\n", 0, self._at if at is None else at) + 1
         return DataError(f"{self._path} is not valid JSON, at line {line:,}: {why}")

@@ -22,7 +22,7 @@ from wdspipe.sources.tables.table import TableFile
 
 _LINE = re.compile(r"(?P<image>.+?\.\w{2,4}) +(?P<labels>-?\d{1,9}( +-?\d{1,9})*|[^\s\d,;|][^\s,;|]*)")
 
-_COLUMNS = ("ImageID", "LabelName", "XMin", "XMax", "YMin", "YMax")
+_OPEN_IMAGES = ("ImageID", "LabelName", "XMin", "XMax", "YMin", "YMax")
 _CODE = re.compile(r"/[mg]/[\w-]+")
 _DESCRIPTIONS = re.compile(r".*class(es|.?descriptions|.?names).*\.csv", re.IGNORECASE)
 
@@ -140,7 +140,7 @@ class OpenImages(TableFile):
 
     def fits(self) -> bool:
         rows = self.leading[:10] if self.path.is_file() and self.options.box_column != "" else []
-        return any(len(match(row, _COLUMNS)) == len(_COLUMNS) for row in rows)
+        return any(len(match(row, _OPEN_IMAGES)) == len(_OPEN_IMAGES) for row in rows)
 
     def files(self) -> list[Path]:
         return [self.path, *self._descriptions]
@@ -154,9 +154,9 @@ class OpenImages(TableFile):
         return [folder, *near, *(found for place in near for found in folders_named(place, *splits))]
 
     def parse_boxes(self, rows: Sequence[TableRow], joined: bool) -> Iterator[Record]:
-        """A box round a group of things is a crowd, as in COCO."""
-        is_group = [any(_is_set(row[name]) for name in self._group_column if name in row) for row in rows]
-        single = [row for row, crowd in zip(rows, is_group, strict=True) if self.options.keep_crowds or not crowd]
+        """A box round a group of things is a crowd, as in COCO. -1 stands for unknown."""
+        flags = [] if self.options.keep_crowds else match(self.names, ["IsGroupOf"])
+        single = [row for row in rows if not any(flag_in(row.get(name)) == 1 for name in flags)]
         if not single:
             raise BadSample("no box", "it has only crowds (see --keep-crowds)")
         record = self.columns.joined([self._spelled(row) for row in single])
@@ -172,10 +172,6 @@ class OpenImages(TableFile):
         if not own and code not in self._names:
             raise BadSample("unknown class", f"{code} is not in {self._descriptions[0].name}")
         return row | {column: own or self._names[code], "LabelCode": code}
-
-    @cached_property
-    def _group_column(self) -> list[str]:
-        return match(self.names, ["IsGroupOf"])
 
     @cached_property
     def _descriptions(self) -> list[Path]:
@@ -201,8 +197,3 @@ class OpenImages(TableFile):
                 "or name that file with --class-names"
             )
         return names
-
-
-def _is_set(cell: object) -> bool:
-    """-1 stands for unknown."""
-    return str(cell).strip().lower() in ("1", "1.0", "1,0", "true")

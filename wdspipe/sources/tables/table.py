@@ -1,4 +1,4 @@
-"""Tables: rows that become records by the roles of their columns."""
+"""Tables: rows that become records by the roles of their columns, unless the first rows speak against those."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from wdspipe.samples.dialects.rows import has_turns
 from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.tables import roles
-from wdspipe.shards.tables.roles import ColumnRoles, Schema, match
+from wdspipe.shards.tables.roles import LABELS, QUESTIONS, ColumnRoles, Schema, folded, match, question_options
 from wdspipe.sources.base import SPLITS, Record, Rejected
 from wdspipe.sources.gathering import gathered
 from wdspipe.sources.image_paths import is_url
@@ -21,7 +21,6 @@ from wdspipe.sources.layouts.conversations import conversation_record
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, sound_rows
 from wdspipe.sources.parsing.tables import MainColumn, NumberColumns, Shape, TextTable, number_in, read_table
 from wdspipe.sources.tables.columns import Columns, names_in
-from wdspipe.sources.tables.doubts import check_described, check_questions, check_words
 from wdspipe.sources.tables.questions import Questions
 from wdspipe.sources.tables.shapes import parser_for
 
@@ -30,6 +29,17 @@ _USUAL_FILES = ("metadata.csv", "metadata.jsonl", "captions.csv", "captions.tsv"
 _ROW_IN_A_CELL = re.compile(r"[\r\n][^\s/]+\.(jpe?g|png|webp)(#\d+)?[\t,;|]", re.IGNORECASE)
 _CAPTION_NUMBER = re.compile(r"#\d+$")
 """Flickr8k's token file numbers the captions of an image: `cat.jpg#0`."""
+
+_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_TEXTS = re.compile(r"""\s*\[["'].*["']\]\s*""", re.DOTALL)
+_ANY_NUMBER = re.compile(r"\s*-?[\d.]+\s*")
+_SMALL_NUMBER = re.compile(r"\s*\d{1,3}\s*")
+_PROSE = re.compile(r"\s*\S+\s+\S+\s+\S.*|.*[\u2e80-\u9fff]{4}.*", re.DOTALL)
+"""Three words, or a script without spaces."""
+_ANSWERS = re.compile(r"(answer|response|completion|solution|chosen)s?")
+_OTHER_ANSWERS = re.compile(r"(\w+answer|output|target|gt|groundtruth|correct\w*|answer(key|text|idx|index))s?")
+_SHAPES = re.compile(r".*(polygon|point|segmentation|coordinate|box(es)?(2d)?)s?|.*shape.*")
+"""These three match folded names."""
 
 
 class _Survey(NamedTuple):
@@ -144,9 +154,9 @@ class Table(RowLayout):
         others = [name for name in self.names if "." not in name or name.partition(".")[0] not in self.names]
         if (others := [name for name in others if name not in read]) and not described:
             if not self.options.transform:
-                check_described(columns, others, is_strict=self.needs_images)
+                _check_described(columns, others, is_strict=self.needs_images)
             self.account.assume(f"No column is read as captions, boxes or classes: {columns.listed()}.")
-        check_words(columns)
+        _check_words(columns)
         self.account.read_fields |= columns.read_fields() | read
         if columns.labels and not columns.has_classes and not columns.boxes:
             self.account.assume(f"The column {columns.labels[0]} is kept in json, not as a class (see --label-column).")
@@ -304,3 +314,66 @@ def _lists_urls(rows: list[TableRow]) -> bool:
 
 def _names_image(value: object) -> bool:
     return isinstance(value, str) and is_image_name(value.strip())
+
+
+def _check_words(columns: Columns) -> None:
+    """Refuse captions or classes, in a column that the user has not named, that seem to be none."""
+    are_classes = columns.has_classes and not columns.options.label_column
+    if not (are_classes or (columns.captions and not columns.options.caption_column)):
+        return
+    name = columns.labels[0] if are_classes else columns.captions[0]
+    cells = [row[name] for row in columns.leading if isinstance(row.get(name), str)]
+    if 2 * sum(bool(_OBJECTS.match(cell)) for cell in cells) > len(cells):
+        raise UsageError(
+            f"the column {name} of {columns.origin} holds objects, not words: name the columns with "
+            f"--box-column, --caption-column or --label-column ({columns.listed()})"
+        )
+    may_be_numbers = match([name], ["caption", "captions"])  # As in sets of digits to read.
+    for kind, pattern in {"lists": _TEXTS, **({} if may_be_numbers else {"numbers": _SMALL_NUMBER})}.items():
+        if cells and not are_classes and all(map(pattern.fullmatch, cells)):
+            raise UsageError(
+                f"the column {name} of {columns.origin} seems to hold {kind}, such as {cells[0]!r:.60}: to store its "
+                f"cells as captions all the same, pass --caption-column {name}"
+            )
+
+
+def check_questions(columns: Columns) -> None:
+    """Refuse questions that would become captions, or be lost while their answers become classes."""
+    if columns.options.caption_column is not None or columns.options.label_column or columns.options.transform:
+        return
+    names = [name for name in columns.names if "." not in name]
+    answers = [name for name in names if _ANSWERS.fullmatch(folded(name))]
+    asking = [name for name in names if columns.mostly(name, re.compile(r"[^?？]*[?？].*", re.DOTALL))]
+    if columns.captions:
+        is_prompt = answers and match(columns.captions[:1], ["prompt", "text"])
+        is_asking = columns.captions[0] in asking and not match(columns.captions[:1], ["caption", "captions"])
+        questions = columns.captions[:1] if is_prompt or is_asking else []
+    else:
+        asking = [name for name in asking if columns.mostly(name, _PROSE)]
+        questions = [] if columns.boxes else match(names, QUESTIONS) + asking
+    answers += [name for name in names if _OTHER_ANSWERS.fullmatch(folded(name))] + match(names, [*LABELS, "labels"])
+    if questions and (answers := [name for name in answers if name != questions[0]]):
+        raise UsageError(
+            f"{columns.origin} seems to hold questions in {questions[0]} and their answers in {answers[0]}: pass "
+            f"{question_options(names, questions[0], answers[0])}, or name what else it holds ({columns.listed()})"
+        )
+
+
+def _check_described(columns: Columns, others: Sequence[str], *, is_strict: bool) -> None:
+    """Refuse a table in which no column but the images was recognised. `others` are the rest.
+
+    Unless `is_strict`, columns such as ids may pass, and only shapes, or words beside images, are refused.
+    """
+    numbers = [name for name in others if name[0] == "#" and columns.mostly(name, _ANY_NUMBER)]
+    shapes = [name for name in columns.names if name.partition(".")[0] in others and _SHAPES.fullmatch(folded(name))]
+    if len(numbers) >= 4 or shapes:
+        column = shapes[0] if shapes else ",".join(numbers[:4])
+        raise UsageError(
+            f"{columns.origin} seems to have shapes in {column}: if they are boxes, pass --box-column '{column}' and "
+            f"their --box-format; to lose them, --caption-column '' ({columns.listed()})"
+        )
+    if is_strict or (columns.images and any(columns.mostly(name, _PROSE) for name in others)):
+        raise UsageError(
+            f"{columns.origin} has no column of captions: name it with --caption-column, state a question with "
+            f"--question and --answer, or pass --caption-column '' for bare images ({columns.listed()})"
+        )
