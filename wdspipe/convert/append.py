@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe import __version__
-from wdspipe.convert.chunks import SourceItem
 from wdspipe.convert.identity import Hashes, stored_identity
 from wdspipe.convert.planning import Staged
 from wdspipe.convert.report import Report, class_name
 from wdspipe.convert.settings import Settings
 from wdspipe.convert.splits import HASHES
+from wdspipe.convert.staging import SourceItem
 from wdspipe.errors import BadSample, DataError, UsageError
 from wdspipe.processes import Executor
 from wdspipe.samples.sample import Sample

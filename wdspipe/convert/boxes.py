@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from wdspipe.convert.images import Files
 from wdspipe.convert.settings import Settings
 from wdspipe.errors import BadSample, UsageError, check_choice
 from wdspipe.media.boxes import OVERHANG
@@ -17,7 +18,7 @@ from wdspipe.media.decoding import Header, read_header
 from wdspipe.samples.regions import Region
 from wdspipe.sources.base import Phrase, Record
 from wdspipe.sources.box_formats import BOX_FORMATS, clearly_best, corner_fractions, fits
-from wdspipe.sources.image_paths import ImageResolver, read_file
+from wdspipe.sources.image_paths import ImageResolver
 from wdspipe.sources.phrases import places_of
 
 _Rows: TypeAlias = NDArray[np.floating[Any]]
@@ -38,7 +39,8 @@ def check_convention(records: Iterable[Record], resolver: ImageResolver) -> None
     for record in records:
         with suppress(BadSample):  # It is rejected in its turn.
             if record.boxes and np.isfinite(numbers := _numbers(record.boxes[:_CHECKED_BOXES])).all():
-                size = record.size or _size_of(record, resolver)
+                image = record.image or b""
+                size = record.size or read_header(Files([image], resolver).data(image)).size
                 boxes += [(box, str(record.box_format), size) for box in numbers.tolist()]
     if len(forms := {form for _, form, _ in boxes}) != 1:
         return
@@ -52,11 +54,6 @@ def check_convention(records: Iterable[Record], resolver: ImageResolver) -> None
             f"{misfits[assumed]:,} of the first {len(boxes):,} boxes have no area or leave their images as {assumed}, "
             f"but they fit as {' or '.join(better)}: say which they are with --box-format"
         )
-
-
-def _size_of(record: Record, resolver: ImageResolver) -> tuple[float, float]:
-    image = resolver.find(record.image)[0] if isinstance(record.image, str) else record.image
-    return read_header(image if isinstance(image, bytes) else read_file(str(image))).size
 
 
 def upright_corners(

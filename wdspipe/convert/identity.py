@@ -35,11 +35,11 @@ class Hashes:
 
 
 def repeated_captions(records: Iterable[Record | Rejected]) -> Hashes | None:
-    """The `caption_hash` of those that several records have. None if that is so of most of the first.
+    """Hashes of those that several records have. None if that is so of most of the first.
 
     A record with any other caption is no duplicate whatever its pixels, so its image need not be decoded.
     """
-    hashes = (caption_hash(record) if isinstance(record, Record) else None for record in records)
+    hashes = map(_caption_hash, records)
     leading = list(islice(hashes, _LEADING_RECORDS))
     if 2 * len(set(leading)) <= len(leading):
         return None
@@ -47,8 +47,15 @@ def repeated_captions(records: Iterable[Record | Rejected]) -> Hashes | None:
     return Hashes([every[1:][every[1:] == every[:-1]]])
 
 
-def caption_hash(record: Record) -> int | None:
-    """None unless its words are a caption."""
+def with_own_captions(items: Iterable[object], repeated: Hashes) -> tuple[int, ...]:
+    """The numbers of the records whose captions no other has."""
+    return tuple(number for number, hashed in enumerate(map(_caption_hash, items)) if hashed and hashed not in repeated)
+
+
+def _caption_hash(record: object) -> int | None:
+    """None unless it is a record whose words are a caption."""
+    if not isinstance(record, Record):
+        return None
     caption = record.caption
     if record.members:
         with suppress(BadSample):

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -86,10 +85,8 @@ class Target:
 def plan_shards(
     samples: Iterable[Staged], settings: Settings, target: Target, filtered: Counter[str]
 ) -> Iterator[ShardPlan]:
-    if target.holds:
-        samples = _without(samples, target.holds, IN_OUT, filtered)
-    if settings.dedupe:
-        samples = _without(samples, partial(_is_repeat, set(), settings), "duplicate", filtered)
+    if target.holds or settings.dedupe:
+        samples = _without_repeats(samples, settings, target, filtered)
     if settings.eval_mod:
         samples = _with_sides(iter(samples), settings.eval_mod, target, filtered)
     if settings.max_train or settings.max_eval:
@@ -99,22 +96,22 @@ def plan_shards(
     return _cut(islice(samples, settings.limit), settings, target)
 
 
-def _without(
-    samples: Iterable[Staged], is_unwanted: Callable[[Staged], bool], reason: str, filtered: Counter[str]
+def _without_repeats(
+    samples: Iterable[Staged], settings: Settings, target: Target, filtered: Counter[str]
 ) -> Iterator[Staged]:
+    seen: set[int] = set()
     for sample in samples:
-        if is_unwanted(sample):
-            filtered[reason] += 1
-        else:
-            yield sample
-
-
-def _is_repeat(seen: set[int], settings: Settings, sample: Staged) -> bool:
-    identity = xxh3_64_intdigest(sample.images) if sample.images else int(sample.image, 16)
-    identity ^= sample.pixels ^ (0 if settings.captions == "first" else sample.wording)
-    is_seen = identity in seen
-    seen.add(identity)
-    return is_seen
+        if target.holds and target.holds(sample):
+            filtered[IN_OUT] += 1
+            continue
+        if settings.dedupe:
+            identity = xxh3_64_intdigest(sample.images) if sample.images else int(sample.image, 16)
+            identity ^= sample.pixels ^ (0 if settings.captions == "first" else sample.wording)
+            if identity in seen:
+                filtered["duplicate"] += 1
+                continue
+            seen.add(identity)
+        yield sample
 
 
 def _with_sides(samples: Iterator[Staged], eval_mod: int, target: Target, filtered: Counter[str]) -> Iterator[Staged]:

@@ -1,32 +1,41 @@
-"""A source, read into planned shards, with the report of what became of each record."""
+"""A source's records, cut into chunks for the workers, and the report of what became of each."""
 
 import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import IO, TypeAlias
 
+from xxhash import xxh3_128_digest
+
 from wdspipe.convert.append import OldSet
 from wdspipe.convert.boxes import check_convention
-from wdspipe.convert.chunks import SourceItem, cut_chunks, first_captions, keyed, with_caption_lists
-from wdspipe.convert.identity import Hashes, caption_hash, repeated_captions
+from wdspipe.convert.identity import Hashes, repeated_captions, with_own_captions
+from wdspipe.convert.images import Given
 from wdspipe.convert.planning import IN_OUT, ShardPlan, Staged, Target, plan_shards
 from wdspipe.convert.report import SHOWN_SAMPLES, Report
+from wdspipe.convert.samples import check_caption
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.staging import REJECTED, STAGED, Chunk, ChunkResult, is_only_copied, stage_chunk
-from wdspipe.errors import DataError, UsageError
+from wdspipe.convert.staging import REJECTED, STAGED, Chunk, ChunkResult, SourceItem, is_only_copied, stage_chunk
+from wdspipe.convert.videos import clips_of, video_bytes
+from wdspipe.errors import BadSample, DataError, Skip, UsageError
 from wdspipe.processes import Executor
 from wdspipe.samples.dialects.fields import UNKNOWN_FIELD
+from wdspipe.samples.sample import Sample
+from wdspipe.samples.storing import entry_of
 from wdspipe.shards.manifest import SIDES
-from wdspipe.shards.tar.writer import shard_bytes
+from wdspipe.shards.tar.writer import shard_bytes, stored_key
 from wdspipe.shards.writing.jobs import Job
 from wdspipe.sources.account import Account
 from wdspipe.sources.base import Record, Rejected, Source
+from wdspipe.sources.gathering import gathered
 from wdspipe.sources.image_paths import ImageResolver
 from wdspipe.sources.layout import Layout
+from wdspipe.sources.videos import with_videos_lifted
 from wdspipe.storage import urls
 
 OnProgress: TypeAlias = Callable[[str, int, int | None], None]
@@ -34,6 +43,9 @@ OnProgress: TypeAlias = Callable[[str, int, int | None], None]
 _EXAMPLES = 5
 _NAMED_FILES = 3
 _CHECKED_RECORDS = 100
+_IMAGE_TYPES = Given | None
+_MOST_RECORDS = 1000
+_MOST_BYTES = 32 << 20
 
 
 class NothingUsable(DataError):
@@ -76,21 +88,21 @@ class Reading:
         """The workers' tasks. Those of a job fit the set that it extends, and carry its digests if it had finished."""
         old = OldSet(job) if job and job.number else None
         repeated = self._repeated_captions
-        items = keyed(self.source.records(), self.settings, old.first_key() if old else 0)
+        items = _keyed(self.source.records(), self.settings, old.first_key() if old else 0)
         if self.settings.captions == "first":
-            items = first_captions(items)
+            items = _first_captions(items)
         if isinstance(self.source, Layout) and "box_format" in self.source.reads and not self.settings.box_format:
             leading = list(islice(items, _CHECKED_RECORDS))
             check_convention((item for item in leading if isinstance(item, Record)), self._resolver)
             items = chain(leading, items)
         if self.settings.captions == "list":
-            items = with_caption_lists(items, self.settings)
+            items = _with_caption_lists(items, self.settings)
         seals = job.finished["seals"] if job and job.finished else []
-        for number, chunk in enumerate(cut_chunks(old.fit(items) if old else items)):
+        for number, chunk in enumerate(_cut_chunks(old.fit(items) if old else items)):
             for item in chunk:
                 if isinstance(item, Record) and item.info:
                     self._account.see(item.info)
-            unique = () if repeated is None else _unique_in(chunk, repeated)
+            unique = () if repeated is None else with_own_captions(chunk, repeated)
             sealed = ChunkResult(*seals[number]) if number < len(seals) else None
             yield Chunk(number, chunk, self.settings, self._inner_settings, self._resolver, bool(old), unique, sealed)
 
@@ -177,6 +189,94 @@ class Reading:
         raise error
 
 
-def _unique_in(items: list[SourceItem], repeated: Hashes) -> tuple[int, ...]:
-    hashes = (caption_hash(item) if isinstance(item, Record) else None for item in items)
-    return tuple(number for number, hashed in enumerate(hashes) if hashed and hashed not in repeated)
+def _keyed(records: Iterable[Record | Rejected], settings: Settings, first_key: int = 0) -> Iterator[SourceItem]:
+    """Each record with its key, the format of its boxes, and its videos."""
+    number = first_key
+    for record in records:
+        if isinstance(record, Rejected):
+            yield record
+            continue
+        if not isinstance(record, Record) or not isinstance(record.image, _IMAGE_TYPES):
+            raise UsageError("a source must yield Rejected, or Record with an image that is bytes, a name or a Path")
+        key = (record.key and stored_key(record.key)) or f"{number:09d}"
+        number += 1
+        # A copy, since a source may reuse its record. `dataclasses.replace` takes several times as long.
+        own = Record(**vars(record))
+        own.key, own.box_format = key, settings.box_format or record.box_format
+        yield with_videos_lifted(own, settings.image_column)
+
+
+def _cut_chunks(items: Iterable[SourceItem]) -> Iterator[list[SourceItem]]:
+    """They are cut without regard to the workers. Early ones are short, so that a small source keeps all busy."""
+    chunk: list[SourceItem] = []
+    size = 0
+    held: object = None
+    for count, item in enumerate(items):
+        chunk.append(item)
+        if isinstance(item, Record):
+            size += len(item.caption or "") + video_bytes(item)
+            for value in (*item.members.values(), *item.more_images):
+                size += len(value) if isinstance(value, bytes) else 0
+            size += len(item.image) if isinstance(item.image, bytes) and item.image is not held else 0
+            held = item.image
+        if len(chunk) >= min(20 + count // 8, _MOST_RECORDS) or size >= _MOST_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _first_captions(items: Iterable[SourceItem]) -> Iterator[SourceItem]:
+    seen: set[bytes] = set()
+    for item in items:
+        if isinstance(item, Record) and item.files():
+            if (medium := _digest(item.image) + clips_of(item)) in seen:
+                item = Skip("not an image's first caption")
+            seen.add(medium)
+        yield item
+
+
+def _with_caption_lists(items: Iterable[SourceItem], settings: Settings) -> Iterator[SourceItem]:
+    """The first record of each image keeps its key and its fields, wherever the others stand."""
+    if settings.transform or settings.logits:
+        remedy = "transform first, and convert those shards into lists" if settings.transform else "leave one out"
+        raise UsageError(f"--transform and --logits reach only the first of --captions list: {remedy}")
+    for (first, *others), _ in gathered((_filtered(item, settings) for item in items), _images_of):
+        if isinstance(first, Record) and others:
+            notes = Counter({"further captions stored with their image's first": len(others)})
+            for record in (first, *others):
+                notes.update(record.notes)
+            more = [replace(record, image=None, more_images=(), videos=(), info=None) for record in others]
+            first = replace(first, more_captions=[*first.more_captions, *more], notes=notes)
+        yield first
+
+
+def _filtered(item: SourceItem, settings: Settings) -> SourceItem:
+    try:
+        with suppress(BadSample):  # It is rejected in its turn.
+            if isinstance(item, Record):
+                check_caption(item, settings)
+    except Skip as skip:
+        return skip
+    return item
+
+
+def _images_of(item: SourceItem) -> bytes | None:
+    """What the records that belong together share. None for one that stays alone."""
+    if not isinstance(item, Record) or not item.files() or not _fits_a_list(item):
+        return None
+    return b"".join(map(_digest, item.images)) + clips_of(item) + str(item.label).encode()
+
+
+def _digest(image: object) -> bytes:
+    """An image is known by its name, or else by its bytes."""
+    return xxh3_128_digest(image if isinstance(image, bytes) else ascii(image).encode())
+
+
+def _fits_a_list(record: Record) -> bool:
+    if record.caption is not None:
+        return not (record.points or record.relation)
+    try:
+        return entry_of(Sample(record.members)) is not None
+    except BadSample:
+        return False

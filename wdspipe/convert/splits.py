@@ -1,12 +1,17 @@
-"""Train and eval sides: an image's side follows from a hash of its content, and every hash is kept."""
+"""Train and eval sides: an image's side follows from a hash of its content, which is kept beside the shards."""
+
+from __future__ import annotations
 
 import hashlib
 import io
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from wdspipe.errors import BadSample, DataError, DeniedError, NotFoundError, check_choice
@@ -14,6 +19,12 @@ from wdspipe.media.decoding import decode_pil, opened
 from wdspipe.shards.manifest import HIDDEN, MANIFEST, SIDES, SPLIT_MANIFEST, folder_listing, is_appending
 from wdspipe.storage import patterns, urls
 from wdspipe.storage.access import Storage
+
+if TYPE_CHECKING:  # `verify` and `export` read splits, and need no more of `convert`.
+    from wdspipe.convert.planning import ShardPlan
+    from wdspipe.convert.settings import Settings
+    from wdspipe.shards.writing.jobs import Job
+    from wdspipe.sources.base import Source
 
 HASHES = f"{HIDDEN}/hashes.txt"
 """In each side's folder: the kind of hash, then each sample's hash in stored order, one to a line."""
@@ -24,6 +35,8 @@ HASH_KINDS = {
 }
 
 _SIZE = (64, 64)
+_LINE = np.dtype("S33")
+"""Of `hashes.txt`: 32 digits and a newline."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,82 @@ def content_hash(data: bytes, kind: str = "pixels") -> str:
 
 def side_of(digest: str, eval_mod: int) -> str:
     return SIDES[int(digest, 16) % eval_mod == 0]
+
+
+class SplitRecord:
+    """Collects one job's hashes, and writes them between those of the jobs before and after it."""
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self._job, self._folder, self._settings = job, job.folder, settings
+        self._heading = f"{settings.hash}\n".encode()
+        self._before = {side: sum(e.count or 0 for e in held) for side, held in job.earlier_shards().items()}
+        self._hashes = {side: self._folder.scratch_file() for side in SIDES}
+        self._grouped = {side: self._folder.scratch_file() for side in SIDES}
+        for path in (*self._hashes.values(), *self._grouped.values()):
+            path.touch()
+
+    def has_old_groups(self) -> bool:
+        return any(self._old_groups(side) for side in SIDES)
+
+    def old_images(self) -> Iterator[tuple[bytes, str]]:
+        """The images of the jobs before this one, as in `Staged.images`, each with its side."""
+        for side in SIDES:
+            for image in [*self._old_hashes(side)[0].split(), *self._old_groups(side).split()]:
+                yield image, side
+
+    def add(self, plan: ShardPlan) -> None:
+        with self._hashes[plan.side].open("ab") as hashes, self._grouped[plan.side].open("ab") as grouped:
+            hashes.writelines(sample.image + b"\n" for sample in plan.samples)
+            grouped.writelines(sample.images + b"\n" for sample in plan.samples if sample.images)
+
+    def write(self, source: Source) -> None:
+        settings, folder = self._settings, self._folder
+        sides: dict[str, Any] = {}
+        distinct, has_groups = {}, self.has_old_groups()
+        for side, cap in settings.caps.items():
+            before, rest = self._old_hashes(side)
+            own, groups = self._hashes[side].read_bytes(), self._grouped[side].read_bytes()
+            hashes = before + own + rest[len(own) :]
+            others = [image[:32] + b"\n" for image in (self._old_groups(side) + groups).split()]
+            distinct[side] = np.union1d(np.frombuffer(hashes, _LINE), np.array(others, _LINE))
+            sides[side] = {"samples": len(hashes) // _LINE.itemsize, "pictures": len(distinct[side]), "cap": cap}
+            if hashes:
+                sides[side]["hashes"] = f"{side}/{HASHES}"
+                folder.write(f"{side}/{HASHES}", self._heading + hashes)
+            if groups:
+                folder.put(self._grouped[side], _groups_name(side, self._job.number))
+                has_groups = True
+        # Of a local source only the name, so that the bytes do not depend on where the data lies.
+        name = source.path.name if os.path.exists(source.location) else urls.redact(source.location)
+        rule = f"eval if the hash, as an integer, is divisible by {settings.eval_mod}"
+        data = {
+            "source": {"name": name, "layout": source.name, "split": settings.split},
+            "rule": f"{rule}; the hash is the {HASH_KINDS[settings.hash]}",
+            "hash": settings.hash,
+            "eval_mod": settings.eval_mod,
+            "disjoint": not np.intersect1d(distinct["train"], distinct["eval"], assume_unique=True).size,
+            **sides,
+        }
+        earlier = json.loads(folder.read(SPLIT_MANIFEST) or b"{}")
+        data["source"] = earlier.get("source", data["source"])
+        if has_groups or earlier.get("grouped"):
+            data |= {"grouped": True, "near": settings.near}
+        folder.write(SPLIT_MANIFEST, json.dumps(data, indent=1).encode() + b"\n")
+
+    def _old_hashes(self, side: str) -> tuple[bytes, bytes]:
+        """The lines that OUT has for the earlier jobs, and those after them."""
+        lines = (self._folder.read(f"{side}/{HASHES}") or b"").removeprefix(self._heading)
+        end = self._before.get(side, 0) * _LINE.itemsize
+        if len(lines) < end:
+            raise DataError(f"{self._folder.label}/{side}/{HASHES} is missing or cut, so the split cannot be extended")
+        return lines[:end], lines[end:]
+
+    def _old_groups(self, side: str) -> bytes:
+        return b"".join(self._folder.read(_groups_name(side, number)) or b"" for number in range(self._job.number))
+
+
+def _groups_name(side: str, job: int) -> str:
+    return f"{side}/{HIDDEN}/images-{job}.txt"
 
 
 def kept_hashes(locations: patterns.Locations, storage: Storage) -> KeptHashes | None:

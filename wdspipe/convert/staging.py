@@ -19,13 +19,12 @@ from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from wdspipe import limits
 from wdspipe.convert import samples
-from wdspipe.convert.chunks import SourceItem
 from wdspipe.convert.identity import stored_identity, wording
 from wdspipe.convert.images import Files, Given, Prepared, PreparedImage, prepare_image, prepare_others, with_name
 from wdspipe.convert.planning import Staged
@@ -42,6 +41,8 @@ from wdspipe.storage.atomic import write_atomically
 
 STAGED, REJECTED, FILTERED = range(3)
 """An outcome's first field. A staged sample goes on with its notes, why models skip it, and most of `Staged`."""
+
+SourceItem: TypeAlias = Record | Rejected | Skip
 
 _CHECKED_COPIES = 10
 """After so many sound ones in a row, a chunk's samples from other shards pass unread. Reading them is dear."""

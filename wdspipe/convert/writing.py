@@ -16,7 +16,7 @@ from wdspipe.convert.append import OldSet, begin_append, encoding_of
 from wdspipe.convert.planning import ShardPlan, Target
 from wdspipe.convert.reading import Reading
 from wdspipe.convert.report import Report
-from wdspipe.convert.split_record import SplitRecord
+from wdspipe.convert.splits import SplitRecord
 from wdspipe.convert.staging import data_path, stage_chunk, unstaged
 from wdspipe.errors import DataError, StorageError, UsageError
 from wdspipe.shards.manifest import MANIFEST, SPLIT_MANIFEST, Entry

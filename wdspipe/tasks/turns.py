@@ -8,11 +8,11 @@ from typing import Any
 
 from wdspipe.errors import Skip
 from wdspipe.media.geometry import Size, View
-from wdspipe.samples.box_styles import POINT_NOTATIONS, STYLES, BoxStyle
+from wdspipe.samples.box_styles import POINT_NOTATIONS, STYLES, BoxStyle, Grid
 from wdspipe.samples.members import checked_text
 from wdspipe.samples.phrases import OUT_OF_FRAME
 from wdspipe.samples.regions import Region, Span
-from wdspipe.samples.turns import JSON_MARK, Conversation, ImagePart, TurnPart, VideoPart, awaits_value
+from wdspipe.samples.turns import Conversation, ImagePart, TurnPart, VideoPart, awaits_value
 from wdspipe.tasks.chat import IMAGE_PART, VIDEO_PART, MediumPart, Message
 from wdspipe.tasks.encoding import Guard, whole
 
@@ -90,12 +90,12 @@ class TurnWording:
 
     def _numbers(self, region: Region, size: Size, field: str) -> str:
         """Its marks as a value of JSON: in pixels if the style writes those, and otherwise from 0 to 1000."""
-        style = STYLES["qwen2.5-vl" if self._style.needs_size else "qwen3-vl"]
+        grid = Grid(None if self._style.needs_size else 1000)
         if len(region.boxes) and field.rstrip(": \n").endswith('"box_2d"'):  # Its name says that y comes first.
-            style = STYLES["gemma4"]
-        text = style.write("", region.boxes, size) if len(region.boxes) else style.write_points("", region.points, size)
-        values = [found["numbers"] for found in JSON_MARK.finditer(text)]
-        return values[0] if len(values) == 1 else f"[{', '.join(values)}]"
+            grid = Grid(y_first=True)
+        marks = region.boxes if len(region.boxes) else region.points
+        values = [grid.numbers(mark, size) for mark in marks.clip(0, 1).tolist()]
+        return json.dumps(values[0] if len(values) == 1 else values)
 
 
 def has_marks_as_text(conversation: Conversation) -> bool:
