@@ -12,10 +12,9 @@ from wdspipe.errors import UsageError
 from wdspipe.loading.addresses import brief_sources, rebuild, write_address
 from wdspipe.loading.config import LoaderConfig, Pacing, Uneven
 from wdspipe.loading.counters import KEPT_PROBLEMS, Counters
-from wdspipe.loading.meshes import live_modules, sum_gradients_once
 from wdspipe.loading.planning import batches_by_rank, begin_pass
 from wdspipe.loading.positions import Epochs, RankLayout, RankState
-from wdspipe.loading.ranks import UNLIKE, Ranks, Tally, is_distributed
+from wdspipe.loading.ranks import UNLIKE, Ranks, Tally, is_distributed, live_modules
 from wdspipe.loading.shuffling import seed_of
 from wdspipe.loading.stages.kinds import check_shares
 from wdspipe.loading.stages.pipeline import Contents, Delivery
@@ -23,6 +22,7 @@ from wdspipe.loading.stages.rows import nothing_usable
 from wdspipe.loading.state.resume import resume
 from wdspipe.loading.state.stored import State, describe_sources
 from wdspipe.loading.supply import Supply
+from wdspipe.loading.weights import sum_gradients_once
 from wdspipe.tasks.batches import give_address
 
 _COMPARING_SECONDS = 10

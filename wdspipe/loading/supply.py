@@ -42,14 +42,13 @@ logger = logging.getLogger("wdspipe")
 
 _MOST_WARNINGS = 1000
 _FILLER_PASSES = 1 << 16
+_PATIENCE_SECONDS = 5.0
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 Feed = Generator[Delivery, None, None]
 """A delivery for each step. It ends when every worker has. Closing it releases files and workers."""
 
 Finish = Callable[[Delivery], None]
-
-_PATIENCE_SECONDS = 5.0
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class Supply:
@@ -316,7 +315,7 @@ class _Receiver:
 
     def __init__(self, answers: Iterator[Any], steps: Iterator[Delivery]) -> None:
         self._answers: Any = answers
-        self._ready: queue.SimpleQueue[Delivery | BaseException | None] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(1)
         self._stopping = self._failed = False
         self._process = os.getpid()
@@ -325,12 +324,9 @@ class _Receiver:
         atexit.register(self.stop)  # The interpreter aborts if it ends while the thread is inside torch.
 
     def deliveries(self) -> Iterator[Delivery]:
-        while (item := self._ready.get()) is not None:
-            if isinstance(item, BaseException):
-                self._failed = True
-                raise item
+        while delivery := self._ready.get():
             self._room.release()
-            yield item
+            yield delivery
 
     def stop(self) -> bool:
         """True if the workers can be used again."""
@@ -354,7 +350,7 @@ class _Receiver:
             while self._room.acquire() and not self._stopping and (delivery := next(steps, None)):
                 self._failed = delivery.error is not None
                 self._ready.put(delivery)
-            self._ready.put(None)
         except BaseException as error:
             self._failed = True
-            self._ready.put(error)
+            self._ready.put(Delivery(Counters(), error=error))
+        self._ready.put(None)

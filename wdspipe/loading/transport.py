@@ -35,8 +35,7 @@ from wdspipe.media.memory import Bytes, lend, taken_from
 HAS_SLOTS = hasattr(ctypes.CDLL(None), "memfd_create")
 """The C library is asked, since conda's Python lacks `os.memfd_create` even where the system has it."""
 
-LEAST_BYTES = 1 << 14
-
+_LEAST_BYTES = 1 << 14
 _FREE, _SENT, _HELD = range(3)
 _SLOTS = 1 << 14  # Well within the 65,530 mappings that Linux allows a process.
 _SLOT_BYTES = 1 << 38  # A slot takes only what was written to it.
@@ -101,7 +100,7 @@ class _Pickler(pickle.Pickler):
                 array = value.numpy()
             except (TypeError, RuntimeError):  # Types that NumPy lacks go torch's own way.
                 return NotImplemented
-            if array.nbytes < LEAST_BYTES and array.flags.c_contiguous:  # A batch has many groups of boxes.
+            if array.nbytes < _LEAST_BYTES and array.flags.c_contiguous:  # A batch has many groups of boxes.
                 return _small_tensor, (array.shape, array.dtype.char, bytearray(array.tobytes()))
             # With its axes in the order of memory, an array that was only transposed needs no copy.
             order = np.argsort([-stride for stride in array.strides], kind="stable")
@@ -163,7 +162,7 @@ class Lender:
 
     def take(self, size: int) -> Bytes | None:
         """Memory that can be sent. None for a small array, and when the trainer keeps every slot."""
-        if size < LEAST_BYTES:
+        if size < _LEAST_BYTES:
             return None
         if (slot := self._free_slot(_capacity(size))) is None:
             return None

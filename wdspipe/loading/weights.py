@@ -1,6 +1,8 @@
-"""What each batch of an optimizer step counts for, so that any ranks and accumulation give one process's gradient."""
+"""What makes any ranks and accumulation give one process's gradient: batches' weights, and sums taken once."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,3 +64,27 @@ def _are_tokens(batch: Any) -> bool:
     fields = _fields(batch)
     labels = fields.get("labels")
     return "input_ids" in fields and torch.is_tensor(labels) and labels.ndim == 2 and labels.dtype == torch.int64
+
+
+def sum_gradients_once(modules: Iterable[Any]) -> None:
+    """transformers 5.27's tensor parallelism sums the gradients of norms such as Qwen3's `q_norm` after accumulating.
+
+    So a step's earlier batches are summed again with each later one. This moves the sum to before the accumulation.
+    """
+    for module in modules:
+        names = [getattr(hook, "__name__", "") for hook in module._forward_pre_hooks.values()]
+        if "tp_forward_pre_hook" in names and _move_sums.__name__ not in names:
+            module.register_forward_pre_hook(_move_sums)  # Their hook on the module puts theirs on the weights.
+
+
+def _move_sums(module: torch.nn.Module, arguments: Any) -> None:
+    for weight in module.parameters(recurse=False):
+        hooks = weight._post_accumulate_grad_hooks or {}
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_all_reduce_grad"]:
+            weight.register_hook(partial(_summed, hooks.pop(key)))
+
+
+def _summed(sum_in_place: Any, gradient: torch.Tensor) -> torch.Tensor:
+    gradient = gradient.clone()
+    sum_in_place(SimpleNamespace(grad=gradient))
+    return gradient

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from wdspipe.errors import StateError, UsageError, require
 from wdspipe.loading.loader import Loader, offer_device, stream_of
-from wdspipe.loading.meshes import sum_gradients_once
-from wdspipe.loading.weights import learned_count
+from wdspipe.loading.weights import learned_count, sum_gradients_once
 
 __all__ = ["DataModule"]
 

@@ -13,8 +13,7 @@ from transformers.utils.versions import require_version
 
 from wdspipe.errors import UsageError, check_count, require
 from wdspipe.loading.loader import Loader, offer_device, stream_of
-from wdspipe.loading.meshes import sum_gradients_once
-from wdspipe.loading.weights import learned_count
+from wdspipe.loading.weights import learned_count, sum_gradients_once
 from wdspipe.tasks.batches import Batch, keys_of
 from wdspipe.tasks.items import NO_LABEL
 from wdspipe.tasks.models.batch import ModelBatch

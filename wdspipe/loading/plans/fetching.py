@@ -5,8 +5,10 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -16,10 +18,11 @@ import numpy as np
 
 from wdspipe.loading.locate import LocatedSource
 from wdspipe.loading.plans.blocks import Block
-from wdspipe.loading.plans.cursors import LEEWAY, Cursor, MemoryGuard
-from wdspipe.loading.plans.plan import IndexedPlan, Plan, StreamedPlan
+from wdspipe.loading.plans.plan import IndexedPlan, Plan, StreamedPlan, Stripe
 from wdspipe.loading.shuffling import seed_of, spread
-from wdspipe.shards.shard import MISSING_SAMPLES, Damage, RawSample, Shard
+from wdspipe.shards.shard import ENDING_REASONS, MISSING_SAMPLES, Damage, Found, Members, RawSample, Shard
+from wdspipe.shards.tar.scan import before_loading
+from wdspipe.shards.tar.unread import stored_bytes
 from wdspipe.threads import in_background, map_in_threads
 
 P = TypeVar("P", bound=Plan)
@@ -29,6 +32,9 @@ _Place: TypeAlias = tuple[int, int, int]
 
 _REMOTE_THREADS = 32
 _release_free_memory = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+_LEEWAY = 0.25
+"""The share by which a block may exceed its planned bytes before it is divided. Chance alone seldom does that."""
 
 
 class BlockSample(NamedTuple):
@@ -156,7 +162,7 @@ class IndexedFetcher(Fetcher[IndexedPlan]):
         """The slots to leave for later, if the samples are too large for one block. The blocks are about equal."""
         sizes = self._visit(places, lambda shard, positions: shard.whole.sizes(positions))
         total = sum(sizes)
-        if total <= most_bytes * (1 + LEEWAY):
+        if total <= most_bytes * (1 + _LEEWAY):
             return 0
         by_slot = sorted((place[0], size) for place, size in zip(places, sizes, strict=True))
         last = bisect_left(list(accumulate(size for _, size in by_slot)), total / math.ceil(total / most_bytes))
@@ -169,6 +175,127 @@ class IndexedFetcher(Fetcher[IndexedPlan]):
             visits.setdefault(shard, []).append(position)
         answers = map_in_threads(lambda shard: ask(self.shards[shard], visits[shard]), [*visits], self._threads)
         return [each for answer in answers for each in answer]
+
+
+class Cursor:
+    """One stripe of one shard, read forwards from `index`. Without a shard it is empty.
+
+    Attributes:
+        held_bytes: of the samples that the last `fill` came to. The one beyond counts twice, as a tar's reader has
+            already loaded the start of the next.
+    """
+
+    def __init__(self, shard: Shard | None, stripe: Stripe, index: int, members: Members) -> None:
+        self.stripe = stripe
+        self.index = index
+        self.positions = self.held_bytes = 0
+        self.is_broken = False
+        self._held: deque[Found] = deque()
+        _, first, every = stripe
+        # Whoever wants position 0 is told if an uncounted shard has gone missing since it was begun.
+        watches_first = index > 0 and shard is not None and shard.count is None
+
+        def wanted(at: int) -> bool:
+            self.positions = max(self.positions, at + 1)
+            return (at % every == first and at >= index * every) or (watches_first and at == 0)
+
+        self._shard = shard
+        self._scan = None if shard is None else shard.scan(wanted, members)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._scan is None and not self._held
+
+    def fill(self, start: int, stop: int, budget: int | None, only: Collection[int] | None = None) -> int:
+        """Hold the entries from index `start` on, and one beyond. Gives `stop`, or where `budget` bytes ran out."""
+        kept: deque[Found] = deque()
+        size = 0
+        for found in self._entries():
+            position, entry = found
+            index = position // self.stripe.every
+            if isinstance(entry, Damage) and entry.reason in ENDING_REASONS:
+                kept.append(found)
+            elif index >= stop or (budget and size >= budget):
+                kept.append(found)
+                stop = min(index, stop)
+                size += 2 * stored_bytes(entry) if isinstance(entry, dict) else 0
+                break
+            elif index >= start and (only is None or index in only):
+                kept.append(found)
+                if budget and isinstance(entry, dict):
+                    size += stored_bytes(entry)
+        self._held, self.held_bytes = kept + self._held, size
+        if self._shard is not None:
+            self._shard.whole.check_pinned()
+        return stop
+
+    def fill_only(self, indexes: Collection[int]) -> None:
+        self.fill(min(indexes), max(indexes) + 1, None, indexes)
+
+    def take(self, stop: int) -> Iterator[Found]:
+        """What is held before that index, with any damage that ends the shard there."""
+        self.index = stop
+        while self._held:
+            position, entry = self._held[0]
+            is_ending = isinstance(entry, Damage) and entry.reason in ENDING_REASONS
+            if position // self.stripe.every >= stop and not is_ending:
+                return
+            yield self._held.popleft()
+
+    def close(self) -> None:
+        if self._scan is not None:
+            self._scan.close()
+
+    def _entries(self) -> Iterator[Found]:
+        while self._held:
+            yield self._held.popleft()
+        while self._scan is not None:
+            if (found := next(self._scan, None)) is None:
+                self._scan = None
+            else:
+                yield found
+
+
+class _Crowded(Exception):
+    """Ends the reading of a shard, before it loads a member for which there is no room."""
+
+
+class MemoryGuard:
+    """Watches the open shards of a block as they are filled. Each holds a few samples beyond its `budget`.
+
+    If those are too large, the block `is_crowded`, and must have fewer shards open. The one that holds most is not
+    counted. That verdict follows from the samples alone, whichever thread comes first.
+    """
+
+    def __init__(self, most_bytes: int | None, budget: int | None) -> None:
+        self._most = most_bytes * _LEEWAY if most_bytes else math.inf
+        self._budget = budget
+        self._large = budget / 2 if most_bytes and budget else math.inf
+        self._excess: list[int] = []
+        self._turn = threading.Lock()
+
+    @property
+    def is_crowded(self) -> bool:
+        return sum(sorted(self._excess)[:-1]) > self._most
+
+    def fill(self, cursor: Cursor, start: int, stop: int) -> int:
+        """As `Cursor.fill`, but large members are loaded one shard at a time, so memory is checked between them."""
+        has_turn = False
+
+        def wait_for_turn(size: int) -> None:
+            nonlocal has_turn
+            if size > self._large and not has_turn:
+                has_turn = undo.enter_context(self._turn)
+                if self.is_crowded:
+                    cursor.is_broken = True
+                    raise _Crowded
+
+        with suppress(_Crowded), ExitStack() as undo:
+            undo.callback(before_loading.reset, before_loading.set(wait_for_turn))
+            if not self.is_crowded:
+                stop = cursor.fill(start, stop, self._budget)
+                self._excess.append(max(cursor.held_bytes - (self._budget or 0), 0))
+        return stop
 
 
 class StreamFetcher(Fetcher[StreamedPlan]):

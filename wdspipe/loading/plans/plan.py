@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import groupby, zip_longest
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wdspipe.loading.contents import Catalog
 from wdspipe.loading.plans.blocks import Backlog, Block, Stretches, cut_block, deal_evenly, in_pieces, pool
-from wdspipe.loading.plans.cursors import Stripe
 from wdspipe.loading.shuffling import permute, seed_of
 
 _PLENTY = 8
@@ -161,6 +160,14 @@ class IndexedPlan(Plan):
 
     def _deal(self, new: list[Backlog], old: Backlog, cheap_stripes: int, has_more: bool) -> None:
         deal_evenly(new, old.blocks, old.todo, self.block_samples)
+
+
+class Stripe(NamedTuple):
+    """The samples of a shard at `first`, `first + every`, and so on. An index counts these alone."""
+
+    shard: int
+    first: int
+    every: int
 
 
 @dataclass(frozen=True, kw_only=True)

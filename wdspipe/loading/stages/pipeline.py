@@ -80,7 +80,7 @@ class Delivery:
     digest: str = ""
     contents: Contents = field(default_factory=Contents)
     has_ended: bool = False
-    error: WdspipeError | None = None
+    error: BaseException | None = None
 
 
 def assign(config: LoaderConfig, state: RankState, workers: int) -> list[Assignment]:

@@ -19,7 +19,6 @@ from wdspipe.shards.shard import ENDING_REASONS
 from wdspipe.tasks.task import overrides
 
 _FEW_SOURCES = 8
-
 _MOST_PASSES = 20
 """A reader sees only a share of each pass. In this many passes' worth, it is all but sure to meet every sample."""
 _MOST_LOST_SHARDS = 200
