@@ -12,8 +12,7 @@ import wdspipe
 from tests.shards.in_place import MDS, check_contract, content, imagenet, scanned, served
 from tests.support import run_wdspipe, tar_bytes, write_tar
 from wdspipe.errors import UsageError
-from wdspipe.shards.finding.build_index import index_shards
-from wdspipe.shards.finding.file_list import save_file_list
+from wdspipe.shards.finding.build_index import index_shards, save_file_list
 from wdspipe.shards.finding.locate import find_shards, locate, recognise
 
 

@@ -11,7 +11,7 @@ from tests.loading.kit import Numbers, check_resumes_exactly, keys_of, make_shar
 from tests.shards.in_place import served
 from tests.tasks.image_sets import FORMATS, as_parquet, by_key, by_row, rows
 from wdspipe import MixSource
-from wdspipe.shards.finding.file_list import save_file_list
+from wdspipe.shards.finding.build_index import save_file_list
 from wdspipe.shards.finding.locate import locate
 
 LISTED = [

@@ -6,8 +6,7 @@ it too, so it must never change.
 
 import json
 import os
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -24,10 +23,12 @@ from wdspipe.storage import urls
 
 CONTENT_ID = "content_id"
 """The column that holds it."""
+_ID_FORM = "c%016x"
+"""The letter keeps a spreadsheet from seeing a number."""
 
 
 def content_id(sample: RawSample) -> str:
-    """Of its key and all its members, without joined columns. The letter keeps a spreadsheet from seeing a number."""
+    """Of its key and all its members, without joined columns."""
     stored = sample | sample[UNJOINED] if UNJOINED in sample else sample
     key, digest = str(sample["__key__"]), xxh3_64()
     for suffix in stored.get(STORED_ORDER, stored):
@@ -36,13 +37,7 @@ def content_id(sample: RawSample) -> str:
             digest.update(file_header(f"{key}.{suffix}".encode(errors="backslashreplace").decode(), len(data)))
             digest.update(data)
             digest.update(padding(len(data)))
-    return "c" + digest.hexdigest()
-
-
-def _ids_of(checksums: Sequence[int]) -> list[str]:
-    """The ids that an index's checksums stand for."""
-    digits = struct.pack(f">{len(checksums)}Q", *checksums).hex(" ", 8)
-    return f" {digits}".replace(" ", " c").split() if checksums else []
+    return _ID_FORM % digest.intdigest()
 
 
 def _plain(value: Any) -> Any:
@@ -59,14 +54,14 @@ def own_samples(shard: Shard, positions: range) -> Iterator[tuple[int, RawSample
     if not (isinstance(shard, TarShard) and shard.checksum and urls.is_local(shard.url) and positions):
         return
     with suppress(BadIndex, OSError), open(shard.url, "rb", buffering=0) as file:
-        offsets, sizes, checksums = shard.index.load().columns(positions)
-        descriptor, label, first = file.fileno(), shard.label, positions[0]
-        for position, offset, size, expected, content in zip(
-            positions, offsets, sizes, checksums, _ids_of(checksums), strict=False
-        ):
+        records, descriptor, label = shard.index.load().neighbours(positions), file.fileno(), shard.label
+        for position, (offset, size, expected, _) in zip(positions, records, strict=False):
+            content = _ID_FORM % expected
             if size > SURELY_ALLOWED_BYTES or checksum(data := os.pread(descriptor, size, offset)) != expected:
                 return
             # Another program's manifest may list a checksum too, for a tar with other headers than ours.
-            if not (sample := parse_plain(data, label)) or (position == first and content != content_id(sample)):
+            if not (sample := parse_plain(data, label)) or (
+                position == positions.start and content != content_id(sample)
+            ):
                 return
             yield position, sample, content

@@ -246,7 +246,8 @@ class Shard(ABC):
         if not isinstance(error, StorageError):
             if error.errno is None:
                 raise error
-            error = local_error(error, self.label)  # A file on a mount has failed in mid-read.
+            # A file has failed in mid-read: the shard's own, or for a remote shard the cache's, which costs no sample.
+            error = local_error(error, self.url) if urls.is_local(self.url) else Unavailable(str(error))
         try:
             return self.failure(error)
         except Unavailable as trouble:

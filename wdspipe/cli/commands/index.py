@@ -11,8 +11,7 @@ from wdspipe.cli import jobs, options
 from wdspipe.cli.options import option, switch
 from wdspipe.cli.printing import counted, plain, print_json
 from wdspipe.errors import UsageError
-from wdspipe.shards.finding.build_index import Outcome, index_shards
-from wdspipe.shards.finding.file_list import save_file_list
+from wdspipe.shards.finding.build_index import Outcome, index_shards, save_file_list
 from wdspipe.shards.finding.locate import find_shards, recognise
 from wdspipe.storage.access import Storage
 

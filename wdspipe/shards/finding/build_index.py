@@ -1,4 +1,7 @@
-"""`wdspipe index`: index and count shards that came without, and record the results where `locate` looks."""
+"""`wdspipe index`: index and count shards that came without, and record the results where `locate` looks.
+
+It can also save a list of files, which serves as SHARDS and spares listing a large store on every start.
+"""
 
 import os
 import re
@@ -12,10 +15,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from filelock import FileLock
 
-from wdspipe.errors import NotFoundError, StorageError
+from wdspipe.errors import NotFoundError, StorageError, UsageError, check_count
 from wdspipe.processes import HERE, Work
+from wdspipe.shards.class_folders import ClassShard
 from wdspipe.shards.finding.key_table import FEW_SHARDS, write_key_table
 from wdspipe.shards.manifest import (
     HIDDEN,
@@ -28,6 +33,7 @@ from wdspipe.shards.manifest import (
     writable_index_folder,
 )
 from wdspipe.shards.mapping import map_shards
+from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Damage, Shard
 from wdspipe.shards.tar.index import SUFFIX
 from wdspipe.shards.tar.nested import NestedTarShard
@@ -182,3 +188,41 @@ def _merge(place: Path, change: Mapping[str, Entry | None]) -> None:
         entries = {**{entry.name: entry for entry in (earlier.entries if earlier else ())}, **change}
         kept = [entry for name in sorted(entries) if (entry := entries[name])]
         write_atomically(place / MANIFEST, Manifest(kept).to_bytes())
+
+
+def save_file_list(shards: Sequence[Shard], path: Path, *, most: int | None = None, seed: int = 0) -> int:
+    """Write the shards' locations, or a seeded sample of at most `most` in their order. Gives how many."""
+    check_count("seed", seed, least=0)
+    path = Path(os.path.abspath(path.expanduser()))
+    if path.suffix.lower() != ".json":
+        raise UsageError(f"a list of files is told by its suffix: call it {path.stem}.json")
+    if path.exists() and not _is_file_list(path):
+        raise UsageError(f"{path} exists and is not a list of files, so it is not replaced")
+    names = [_listed_name(shard, path.parent) for shard in shards]
+    settings = {"files_found": len(names)}
+    if most is not None:
+        check_count("the number of files", most)
+        chosen = np.random.default_rng(seed).permutation(len(names))[:most]
+        names = [names[i] for i in sorted(chosen)]
+        settings |= {"max_files": most, "seed": seed}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, Manifest([Entry(name, None) for name in names], settings).to_bytes())
+    return len(names)
+
+
+def _is_file_list(path: Path) -> bool:
+    manifest = read_manifest(str(path), Storage())
+    return manifest is not None and "files_found" in manifest.settings
+
+
+def _listed_name(shard: Shard, folder: Path) -> str:
+    """Files under the list's own folder are named relative to it, so that the two can move together."""
+    if isinstance(shard, SelectedShard | ClassShard):
+        raise UsageError(f"{shard.label} is no file of its own, and so cannot be saved in a list of files")
+    if urls.is_local(shard.url):
+        return shard.url.removeprefix(f"{folder}/")
+    if not urls.is_store(shard.url):
+        raise UsageError(f"a list of files may not point to {shard.label}")
+    if shard.label != shard.url:
+        raise UsageError(f"{shard.label} has credentials in its location, which a list of files must not hold")
+    return shard.url

@@ -153,11 +153,9 @@ class Index:
         parts = [self.data[index_bytes(at) : index_bytes(at + 1)] for at in positions if at < self.header.count]
         return _unpack_records(b"".join(parts), len(parts), self.header.shard_size)
 
-    def columns(self, positions: range) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
-        """The offsets, the sizes and the checksums of some neighbours."""
-        records = self.data[index_bytes(positions.start) : index_bytes(positions.stop)]
-        numbers = struct.unpack(f"<{len(records) // 8}Q", records)
-        return numbers[0::4], numbers[1::4], numbers[2::4]
+    def neighbours(self, positions: range) -> Iterator[tuple[int, int, int, int]]:
+        """Their records as plain tuples, which are quicker to make."""
+        return _RECORD.iter_unpack(self.data[index_bytes(positions.start) : index_bytes(positions.stop)])
 
     def key_hashes(self) -> Any:
         """An array, with one for each position."""

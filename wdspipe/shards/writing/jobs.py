@@ -20,13 +20,7 @@ from wdspipe.shards.selection import SelectedShard
 from wdspipe.shards.shard import Shard
 from wdspipe.shards.tar.index import BadIndex, key_hash
 from wdspipe.shards.tar.shard import TarShard
-from wdspipe.shards.writing.output import (
-    Listing,
-    OutputFolder,
-    in_side,
-    index_name,
-    shard_names,
-)
+from wdspipe.shards.writing.output import Listing, OutputFolder, in_side, index_name, shard_names
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
 from wdspipe.storage.user_cache import digest
