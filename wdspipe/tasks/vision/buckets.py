@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -53,9 +54,6 @@ class Buckets(ImageTask[BucketBatch]):
         exact: decode at full size and scale with Pillow.
         box_threshold: a detector's box comes only if its highest score is above this.
         buffer_bytes: the most stored bytes that wait in a worker's buckets. Past it, the oldest goes out short.
-
-    Attributes:
-        shapes: every (height, width) that a batch can have. Widths are rounded, so not every transpose is there.
     """
 
     members = IMAGE_MEMBERS | {"txt", BOXES, SPANS, LOGITS}
@@ -80,15 +78,19 @@ class Buckets(ImageTask[BucketBatch]):
             raise UsageError(f"max_ratio must be 1 or more, not {self.max_ratio!r}")
         if not 0 <= self.min_area_ratio < math.inf:
             raise UsageError(f"min_area_ratio must be 0 or more, not {self.min_area_ratio!r}")
-        area, step = self.side**2, self.multiple
-        heights = range(step, math.isqrt(int(self.max_ratio * area) + 1) + 1, step)
-        pairs = ((height, round(area / (height * step)) * step) for height in heights)
-        self.shapes = [(h, w) for h, w in pairs if w and 1 / self.max_ratio <= h / w <= self.max_ratio]
         if not self.shapes:
             raise UsageError(
                 f"no bucket near {self.side} x {self.side} has sides that are multiples of {self.multiple}: "
                 "lower multiple, or raise side or max_ratio"
             )
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Every (height, width) that a batch can have. Widths are rounded, so not every transpose is there."""
+        area, step = self.side**2, self.multiple
+        heights = range(step, math.isqrt(int(self.max_ratio * area) + 1) + 1, step)
+        pairs = ((height, round(area / (height * step)) * step) for height in heights)
+        return [(h, w) for h, w in pairs if w and 1 / self.max_ratio <= h / w <= self.max_ratio]
 
     def _frame_for(self, image: Size) -> Size:
         """The frame nearest in the logarithm of its shape, the lower on a tie. Raises `Skip` if none will do."""
