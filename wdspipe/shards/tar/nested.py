@@ -26,7 +26,6 @@ from wdspipe.shards.tar.scan import Flaw, Member, scan_tar
 from wdspipe.shards.window import REMOTE_READ_BYTES, Window
 from wdspipe.storage import urls
 from wdspipe.storage.access import Storage
-from wdspipe.storage.atomic import write_atomically
 from wdspipe.storage.spans import ReadRange, held
 from wdspipe.storage.streams import ChangedError
 
@@ -148,7 +147,9 @@ class NestedTarShard(Shard):
 
     def _make_index(self) -> None:
         """Of processes that come at once, one builds it and the others wait."""
-        from filelock import FileLock
+        from filelock import FileLock  # Other tars, which are only told from this kind, start sooner without these.
+
+        from wdspipe.storage.atomic import write_atomically
 
         try:
             path = writable_index_folder(urls.parent(self.url)) / (self.name + index.NESTED_SUFFIX)
