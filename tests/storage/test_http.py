@@ -79,6 +79,14 @@ def test_a_file_that_changes_between_tries_is_not_spliced(plain):
             keys_read(server.url + "/part-000.tar")
 
 
+def test_a_stream_that_has_failed_does_not_pass_for_one_that_has_ended(plain):
+    storage = wdspipe.Storage(retries=1)
+    with serve(plain[0], ["drop", 503]) as server, storage.open(server.url + "/part-000.tar") as file:
+        for _ in range(2):
+            with pytest.raises(wdspipe.OutageError):
+                file.read()
+
+
 def test_credentials_and_signatures_reach_no_log_state_sample_or_error(plain, caplog):
     caplog.set_level(logging.DEBUG, "wdspipe")
     lenient = wdspipe.Storage(retries=3, skip_missing=True)

@@ -120,3 +120,12 @@ def test_two_versions_are_never_joined(store, plain, monkeypatch):
     with pytest.raises(wdspipe.DataError, match="changed while"):
         for sample in samples:
             assert sample["txt"].endswith(b"fine")
+
+
+def test_the_same_bytes_uploaded_again_are_read_on(store, plain, monkeypatch):
+    monkeypatch.setattr("wdspipe.storage.stores.REQUEST_BYTES", 10_000)
+    shard = plain[0] / "part-000.tar"
+    with wdspipe.Storage().open("gs://plain/part-000.tar") as stream:
+        start = stream.read(25_000)
+        os.utime(shard, (1, 1))
+        assert start + stream.read() == shard.read_bytes()
