@@ -166,6 +166,13 @@ def test_refcoco_reads_python_2s_pickle(tmp_path):
     assert [grounding(sample) for sample in samples] == [[(text, [20, 10, 120, 60])] for text in ("café", "left")]
 
 
+def test_a_ref_to_nothing_costs_each_of_its_sentences(tmp_path):
+    ref = {"image_id": 7, "ann_id": 3, "sentences": [{"sent": "one"}, {"sent": "two"}]}
+    source = refcoco(tmp_path / "source", pickle.dumps([ref, ref | {"ann_id": 4}, ref | {"image_id": 8}]))
+    samples, report = converted(source, tmp_path / "out")
+    assert (len(samples), report.rejected) == (2, {"unknown annotation id": 2, "unknown image id": 2})
+
+
 def test_refcocos_pickle_runs_no_code(tmp_path):
     source = refcoco(tmp_path / "source", f"cos\nmkdir\n(V{tmp_path}/ran\ntR.".encode())
     with pytest.raises(wdspipe.DataError, match="unsafe pickle"):

@@ -1,7 +1,9 @@
 """CreateML, VIA, KITTI, DOTA and lists with labels; and what a source says of its splits, masks, crowds and borders."""
 
+import gc
 import io
 import json
+import weakref
 
 import pytest
 from PIL import Image
@@ -15,6 +17,7 @@ from tests.sources.test_fields import CENTRE, RECT
 from tests.support import picture
 from wdspipe.convert import convert
 from wdspipe.errors import UsageError, WdspipeError
+from wdspipe.sources.annotated.per_image import PerImage
 
 # ruff: noqa: F811
 
@@ -54,6 +57,22 @@ def test_via_asks_which_of_several_attributes_is_the_name(run):
     with pytest.raises(UsageError, match="--phrase-column with one of kind, shade"):
         run({"a.jpg": None, "export.json": {"a.jpg9": VIA | {"regions": regions}}})
     assert run({}, phrase_column="kind")[0][0]["txt"] == "cat"
+
+
+def test_a_faulty_cell_of_vias_csv_costs_only_its_image(run):
+    circle = {"name": "circle", "cx": 50, "cy": 50, "r": 10}
+    rows = [("a.jpg", quoted(circle)), ("b.jpg", quoted(RECT)), ("b.jpg", "{cut"), ("c.jpg", "{}")]
+    text = "".join(f"{name},{shape},{quoted({'kind': 'cat'})}\n" for name, shape in rows)
+    samples, report = run(IMAGES | {"export.csv": "filename,region_shape_attributes,region_attributes\n" + text})
+    assert [grounding(sample) for sample in samples] == [[("cat", [40, 40, 60, 60])], []]
+    assert report.rejected.total() == 1 and "line 3" in report.examples[0]
+
+
+@pytest.mark.parametrize("layout", [None, "grit"])
+def test_grit_in_parquet(run, layout):
+    row = {"image": picture((200, 100)), "caption": "a cat", "noun_chunks": [[2, 5, 0.1, 0.1, 0.6, 0.6, 0.9]]}
+    (sample,), report = run({"t.parquet": parquet(row)}, "t.parquet", format=layout)
+    assert (report.layout, grounding(sample)) == ("grit", [("cat", CAT)])
 
 
 @pytest.mark.parametrize(
@@ -113,6 +132,29 @@ def test_splits_are_not_mixed_by_sides_or_into_a_set(tmp_path):
     for settings in ({"eval_mod": 2, "dry_run": True}, {"append": True}, {"overwrite": True}):
         with pytest.raises(UsageError, match="choose one with --split"):
             convert(source, tmp_path / "out", workers=0, **settings)
+
+
+def test_any_list_of_flickr30ks_ids_may_be_a_split(run):
+    samples, report = run(SPLIT["flickr"] | {"mine.txt": "c\r\na\r\ngone\r\n"}, split="mine")
+    assert [sample["json"]["image"] for sample in samples] == ["a.jpg", "c.jpg"]
+    assert report.left_out == {"images of other splits": 1, "lines of mine.txt that name nothing annotated": 1}
+
+
+def test_one_split_is_in_memory_at_a_time(tmp_path, monkeypatch):
+    sources, most, records = weakref.WeakSet(), [], PerImage.records
+
+    def counted(source):
+        sources.add(source)
+        most.append(len(sources))
+        return records(source)
+
+    monkeypatch.setattr(PerImage, "records", counted)
+    gc.disable()
+    try:
+        convert(lay_out(tmp_path, SPLIT["yolo"]), dry_run=True, workers=0)
+    finally:
+        gc.enable()
+    assert most == [1, 1]
 
 
 def test_a_split_without_labels_does_not_end_the_job(tmp_path):

@@ -1,4 +1,4 @@
-"""Other people's annotations as records, with a file for each layout. Subclass `Source` to add your own."""
+"""Other people's annotations as records. Subclass `Source` to add your own."""
 
 from wdspipe.sources.base import Options, Record, Rejected, Source
 

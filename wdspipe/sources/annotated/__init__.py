@@ -1,1 +1,1 @@
-"""Layouts of data sets with boxes, a file for each."""
+"""Layouts of data sets with boxes."""

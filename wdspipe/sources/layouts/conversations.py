@@ -51,8 +51,8 @@ class ConversationFile(RowLayout):
 
 def conversation_record(row: TableRow, source: Layout) -> Record:
     """A row that holds turns, from any layout."""
-    row, options, account = with_turns(row), source.options, source.account
-    if (field := turns_field(row)) is None:
+    options, account = source.options, source.account
+    if not (field := turns_field(row) or turns_field(row := with_turns(row))):
         raise BadSample("bad conversation", 'it needs "conversations" or "messages": a list of turns')
     row = _with_image_map_placed(row, field)
     images, info = _images_and_rest(row, options.image_column)

@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeAlias
 
 from wdspipe.errors import BadSample, StorageError, UsageError
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
@@ -23,7 +22,7 @@ from wdspipe.shards.manifest import HIDDEN, is_our_folder
 from wdspipe.shards.members import IMAGE_SUFFIXES, is_video_name, video_described_by
 from wdspipe.shards.reading import scan_losslessly
 from wdspipe.shards.selection import is_selection
-from wdspipe.shards.shard import Damage, Members, RawSample, Shard
+from wdspipe.shards.shard import Damage, RawSample, Shard
 from wdspipe.shards.tar.grouping import SCATTERED, split_name
 from wdspipe.shards.tar.shard import TarShard
 from wdspipe.shards.tar.survey import suffixes_by_key
@@ -31,10 +30,8 @@ from wdspipe.sources.annotated.yolo import Yolo
 from wdspipe.sources.base import Record, Rejected, content_digest, digest_of
 from wdspipe.sources.image_paths import file_size, read_file
 from wdspipe.sources.layout import Layout, parsed, parsed_rows, without
-from wdspipe.sources.parsing.json_files import leading_rows, sound_rows
+from wdspipe.sources.parsing.json_files import TableRows, leading_rows, sound_rows
 from wdspipe.storage import urls
-
-Entries: TypeAlias = Iterator[tuple[str, RawSample] | Rejected]
 
 logger = logging.getLogger("wdspipe")
 
@@ -84,9 +81,9 @@ class Stored(Layout):
         return digest_of([*sizes, *selection])
 
 
-def stored_samples(shard: Shard, members: Members = None) -> Entries:
+def stored_samples(shard: Shard) -> TableRows:
     """Each sample with its place, and a rejection for each that damage has cost."""
-    for position, entry in scan_losslessly(shard, members):
+    for position, entry in scan_losslessly(shard):
         if not isinstance(entry, Damage):
             yield f"{shard.name}, sample {position + 1}", entry
         elif entry.samples:
@@ -154,8 +151,8 @@ class Shards(Stored):
             hint = f": {_DOT}" if any("." in kind for kind in kinds - self._usual - OPTIONAL) else ""
             raise BadSample("missing members", f"{key} has no {' or '.join(sorted(required - kinds))}{hint}")
         kept = members(_with_joined_columns(sample) if is_joined else sample)
-        if self._chosen:
-            for name in [name for name in kept if not (name in self._chosen or kinds_of((name,)) <= self._chosen)]:
+        for name in list(kept) if self._chosen else ():
+            if not (name in self._chosen or kinds_of((name,)) <= self._chosen):
                 notes[f"{name} members left out (see --members)"] = 1
                 del kept[name]
         suffix = image_suffix(kept)
@@ -168,14 +165,14 @@ class Shards(Stored):
         return Counter(kind for names in self._survey for kind in kinds_of(tuple(names)))
 
     @cached_property
-    def _chosen(self) -> frozenset[str] | None:
+    def _chosen(self) -> frozenset[str]:
         """The members that `--members` names, if it is given."""
         names = [name.lower() for name in self.options.members]
         seen = {*self._seen, *(name for names in self._survey for name in names)}
         chosen = frozenset(IMAGE if name in IMAGE_SUFFIXES else name for name in names)
         if absent := chosen - seen:
             raise UsageError(f"the first samples have no {min(absent)}, only {', '.join(sorted(self._seen))}")
-        return chosen or None
+        return chosen
 
     @cached_property
     def _usual(self) -> frozenset[str]:
@@ -197,7 +194,7 @@ class Shards(Stored):
         return None if len(numbered) > 1 else self._usual.union(self._seen.keys() & {*OPTIONAL, "txt"}, *numbered)
 
     @cached_property
-    def _begun(self) -> dict[Shard, Entries]:
+    def _begun(self) -> dict[Shard, TableRows]:
         return {}
 
     @cached_property
@@ -257,7 +254,7 @@ def _clash(a: RawSample, b: RawSample) -> bool:
     return bool(members(a).keys() & members(b).keys() or (image_suffix(a) and image_suffix(b)))
 
 
-def _regrouped(entries: Entries, awaited: frozenset[str] | None) -> Entries:
+def _regrouped(entries: TableRows, awaited: frozenset[str] | None) -> TableRows:
     """A sample that lacks awaited members waits, on disk, for the rest of them until its shard ends."""
     waiting: dict[str, int] = {}
     with tempfile.TemporaryFile() as spool:

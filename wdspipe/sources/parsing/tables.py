@@ -244,26 +244,23 @@ class NumberColumns:
     def __init__(self) -> None:
         self._forms: dict[str, Counter[str]] = defaultdict(Counter)
         self._first_text: dict[str, str] = {}
-        self._given_up: set[str] = set()
 
     def see(self, row: dict[str, str]) -> None:
         for name, cell in row.items():
-            if name in self._given_up:
+            forms = self._forms[name]
+            if forms.get("text", 0) > _ENOUGH_TEXT:
                 continue
-            if found := _CELL.fullmatch(cell):
-                if form := found.lastgroup:
-                    self._forms[name][form] += 1
-                continue
-            self._forms[name]["text"] += 1
-            self._first_text.setdefault(name, cell.strip())
-            if self._forms[name]["text"] > _ENOUGH_TEXT:
-                self._given_up.add(name)
+            if not (found := _CELL.fullmatch(cell)):
+                forms["text"] += 1
+                self._first_text.setdefault(name, cell.strip())
+            elif found.lastgroup:
+                forms[found.lastgroup] += 1
 
     def found(self) -> list[str]:
         return [
             name
             for name, forms in self._forms.items()
-            if not forms["text"] and not (forms["point"] if forms["comma"] else forms["thousands"])
+            if forms and not forms["text"] and not (forms["point"] if forms["comma"] else forms["thousands"])
         ]
 
     def spoiled(self) -> dict[str, str]:

@@ -144,10 +144,7 @@ class Mds(Parquet):
 
     def fits(self) -> bool:
         index = self.path if self.path.name == "index.json" else self.path / "index.json"
-        if not index.is_file():
-            return False
-        with index.open("rb") as file:
-            return b'"column_encodings"' in file.read(1 << 16)
+        return '"column_encodings"' in self.head(index, 1 << 16)
 
 
 def open_stored(location: str, options: Options) -> Shards | Parquet:

@@ -1,10 +1,10 @@
 """A Hugging Face dataset: on the hub, in a folder, or already open."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from wdspipe.errors import UsageError, require
 from wdspipe.shards.tables.parquet import schema_of
@@ -15,9 +15,7 @@ from wdspipe.sources.splits import SplitsApart, splits_meant
 from wdspipe.sources.tables.table import Table
 from wdspipe.storage import urls
 from wdspipe.storage.failures import translate
-from wdspipe.storage.retry import retry
-
-T = TypeVar("T")
+from wdspipe.storage.retry import resuming
 
 PREFIX = "hf:"
 
@@ -40,23 +38,15 @@ class HuggingFace(Table):
 
     def rows(self) -> TableRows:
         """A stream that dies is opened again, and goes on after the rows that it has given."""
-        number = 0
-        stream: Iterator[TableRow] | None = iter(self._dataset)
+        dataset, given = self._dataset, 0
 
-        def next_row() -> TableRow | None:
-            nonlocal stream
-            if stream is None:
-                dataset = self._open()
-                stream = iter(dataset.skip(number) if number else dataset)
-            reading, stream = stream, None
-            row = next(reading, None)
-            row = row and {name: self._with_image(value) for name, value in row.items()}
-            stream = reading
-            return row
+        def attempt() -> Iterator[TableRow]:
+            for row in self._open().skip(given) if given else dataset:
+                yield {name: self._with_image(value) for name, value in row.items()}
 
-        while (row := self._retried(next_row)) is not None:
-            number += 1
-            yield f"row {number}", row
+        for row in self._resumed(attempt):
+            given += 1
+            yield f"row {given}", row
 
     def is_split_already(self) -> bool:
         is_given_alone = self._given is not None and not isinstance(self._given, dict)
@@ -93,22 +83,22 @@ class HuggingFace(Table):
 
     @cached_property
     def _dataset(self) -> Any:
-        return self._retried(self._open)
+        return next(self._resumed(lambda: [self._open()]))
 
-    def _retried(self, action: Callable[[], T]) -> T:
+    def _resumed(self, attempt: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         """Only a store's failures are waited out. Any other, such as a bug in a `.map`, is raised as it is."""
         url = f"hf://datasets/{self._label}"
 
-        def attempt() -> T:
+        def translated() -> Iterator[Any]:
             try:
-                return action()
+                yield from attempt()
             except Exception as error:
                 meaning = translate(error, url)
                 if meaning is None or meaning is error or isinstance(error, FileNotFoundError | PermissionError):
                     raise
                 raise meaning from None
 
-        return retry(attempt, url, self.options.storage.retries)
+        return resuming(translated, url, self.options.storage.retries, has_served=False)
 
     def _open(self) -> Any:
         try:
