@@ -41,3 +41,15 @@ def test_turns_are_shown_with_their_images(tmp_path):
     source = put(tmp_path / "chats.jsonl", [{"images": ["a.jpg", "b.jpg"], "messages": turns}])
     printed = run("convert", source, "--dry-run", "--workers", 1).out
     assert "2 images" in printed and "    user       <image><image>Alike?\n    assistant  No.\n" in printed
+
+
+def test_the_command_and_the_function_take_the_same_settings(tmp_path):
+    source = captioned(tmp_path / "in", 12)
+    (tmp_path / "empty").mkdir()
+    folders = [tmp_path / "empty", tmp_path / "in"]
+    typed = "-n 9 --eval-mod 2 --no-near --shard-size 20KiB --max-aspect 2.5 --ignore-fields a,b --shuffle --workers 1"
+    run("convert", source, tmp_path / "typed", "--images", folders[0], "--images", folders[1], *typed.split())
+    settings = {"limit": 9, "eval_mod": 2, "near": False, "shard_size": 20480, "max_aspect": 2.5, "shuffle": True}
+    report = convert(source, tmp_path / "called", images=folders, ignore_fields=["a", "b"], workers=1, **settings)
+    assert report.samples == 9 and report.shards > 2
+    assert tree(tmp_path / "typed") == tree(tmp_path / "called")

@@ -12,6 +12,7 @@ from typing import Any
 from wdspipe.errors import BadSample
 from wdspipe.samples.sample import Sample
 from wdspipe.samples.storing import encode_fields
+from wdspipe.shards.tables.roles import decoded_json
 from wdspipe.storage.urls import is_store, without_signatures
 
 _TEXT_KINDS = ("json", "txt", "url", "path")
@@ -28,14 +29,15 @@ def unsign_urls(members: dict[str, bytes], notes: defaultdict[str, int]) -> None
         return
     sample = Sample(members)
     for name in names:
-        given: Any = members[name].decode(errors="surrogateescape")
-        is_json = False
-        with suppress(ValueError, RecursionError):
-            if name.endswith("json"):
-                given, is_json = json.loads(given), True
-        if (unsigned := _unsigned(given, sample, notes)) != given:
-            members[name] = _encoded(unsigned, is_json=is_json)
-            notes["samples whose URLs are stored without their signatures or passwords"] = 1
+        text = members[name].decode(errors="surrogateescape")
+        given = decoded_json(text) if name.endswith("json") else text
+        if (unsigned := _unsigned(given, sample, notes)) == given:
+            continue
+        notes["samples whose URLs are stored without their signatures or passwords"] = 1
+        if given is text:
+            members[name] = unsigned.encode(errors="surrogateescape")
+        else:
+            members[name] = encode_fields(unsigned) if isinstance(unsigned, dict) else json.dumps(unsigned).encode()
 
 
 def _unsigned(value: Any, sample: Sample, notes: defaultdict[str, int]) -> Any:
@@ -60,9 +62,3 @@ def _words(sample: Sample) -> list[str]:
         worse = (part.get("text", "") for turn in sample.rejected or () for part in turn["content"])
         return [sample.text or "", *sample.captions, *sample.answers, *worse]
     return []
-
-
-def _encoded(value: Any, *, is_json: bool) -> bytes:
-    if not is_json:
-        return str(value).encode(errors="surrogateescape")
-    return encode_fields(value) if isinstance(value, dict) else json.dumps(value).encode()

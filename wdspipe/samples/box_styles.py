@@ -45,7 +45,7 @@ class Grid:
     """Whole numbers, from 0 to `steps` along each side and never above `most`. Without `steps` they are pixels."""
 
     steps: int | None = 1000
-    most: int = 1023
+    most: float = math.inf
     y_first: bool = False
 
     def numbers(self, mark: _Mark, size: Size) -> list[float]:
@@ -133,9 +133,9 @@ class _Tokens(Notation):
         return (phrase and self.phrase.format(phrase)) + self.marks.format(self.between_marks.join(marks))
 
     def find(self, text: str, size: Size) -> Iterator[Written]:
-        reached = 0
+        reached, to_a_mark = 0, self.mark.count("{")
         for match in _compiled(self.pattern).finditer(text):
-            numbers = np.array(_NUMBER.findall(match["marks"]), np.float64).reshape(-1, self.mark.count("{"))
+            numbers = np.array(_NUMBER.findall(match["marks"]), np.float64).reshape(-1, to_a_mark)
             marks = np.array([self.grid.mark(row, size) for row in numbers.tolist()], np.float32)
             if "phrase" in match.re.groupindex:
                 yield Written(*match.span(), (match["phrase"] or "").strip(), marks)

@@ -4,7 +4,6 @@
 """
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -24,7 +23,7 @@ from wdspipe.shards.tables.roles import unloaded_subject
 if TYPE_CHECKING:
     from wdspipe.samples.sample import Sample
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=partial(json_default, any_as_text=True))
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=partial(json_default, any_as_text=True))
 
 
 def to_members(
@@ -122,10 +121,9 @@ def with_drawn_caption(sample: "Sample", rng: "np.random.Generator") -> "Sample"
 
 
 def encode_fields(fields: Mapping[str, Any]) -> bytes:
-    try:
-        text = _ENCODER.encode(dict(fields))
-    except ValueError:
-        text = _ENCODER.encode(_finite(dict(fields)))
+    text = _ENCODER.encode(dict(fields))
+    if "NaN" in text or "Infinity" in text:  # JSON has neither, and pandas writes NaN for a missing value.
+        text = _ENCODER.encode(json.loads(text, parse_constant=lambda _: None))
     return text.encode("utf-8", "backslashreplace")
 
 
@@ -138,14 +136,3 @@ def _box_members(regions: Sequence[Region]) -> dict[str, bytes]:
         raise BadSample("bad spans", f"the phrase {lost[0]!r:.80} must stand in the caption, once")
     corners = np.concatenate([np.empty((0, 4), np.float32), *(region.boxes for region in regions)])
     return box_members(to_centred(corners), [region.span or (0, 0) for region in regions for _ in region.boxes])
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, which pandas writes for a missing value."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {name: _finite(inner) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
