@@ -44,12 +44,12 @@ def test_turns_are_shown_with_their_images(tmp_path):
 
 
 def test_the_command_and_the_function_take_the_same_settings(tmp_path):
-    source = captioned(tmp_path / "in", 12)
+    source = captioned(tmp_path / "in", 20)
     (tmp_path / "empty").mkdir()
     folders = [tmp_path / "empty", tmp_path / "in"]
-    typed = "-n 9 --eval-mod 2 --no-near --shard-size 20KiB --max-aspect 2.5 --ignore-fields a,b --shuffle --workers 1"
+    typed = "-n 16 --eval-mod 2 --no-near --shard-size 20KiB --max-aspect 2.5 --ignore-fields a,b --shuffle --workers 1"
     run("convert", source, tmp_path / "typed", "--images", folders[0], "--images", folders[1], *typed.split())
-    settings = {"limit": 9, "eval_mod": 2, "near": False, "shard_size": 20480, "max_aspect": 2.5, "shuffle": True}
+    settings = {"limit": 16, "eval_mod": 2, "near": False, "shard_size": 20480, "max_aspect": 2.5, "shuffle": True}
     report = convert(source, tmp_path / "called", images=folders, ignore_fields=["a", "b"], workers=1, **settings)
-    assert report.samples == 9 and report.shards > 2
+    assert report.samples == 16 and report.shards > 2
     assert tree(tmp_path / "typed") == tree(tmp_path / "called")
