@@ -72,8 +72,9 @@ def plain(value):
 def attributes(name, cls):
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("wdspipe")]
     found = {key: value for base in ours for key, value in vars(base).items()}
-    if dataclasses.is_dataclass(cls):
-        found |= dict.fromkeys(field.name for field in dataclasses.fields(cls))
+    fields = dict.fromkeys(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else {}
+    # The manual shows a task's fields only as keywords, which are pinned with its signature.
+    found = {key: found[key] for key in found.keys() - fields.keys()} if issubclass(cls, Task) else found | fields
     if "__init__" in found and not issubclass(cls, Batch) and shows(rf"\b{cls.__name__}\("):
         yield from parameters(f"{name}.__init__", found["__init__"])
     listed_for_task = vars(Task) if issubclass(cls, Task) and cls is not Task else {}
