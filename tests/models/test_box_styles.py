@@ -92,3 +92,8 @@ def test_a_wrong_style_is_refused():
         as_box_style(print)
     with pytest.raises(UsageError, match="writes pixels"):
         box_style("qwen2.5-vl").parse(WRITTEN["qwen2.5-vl"])
+
+
+@pytest.mark.parametrize("name", ["llava", "glm-4v"])
+def test_a_bare_phrase_is_written_without_the_space_before_it(name):
+    assert box_style(name).write(" a dog", DOG, SIZE) == WRITTEN[name]

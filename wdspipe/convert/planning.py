@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from wdspipe.convert.settings import Settings
-from wdspipe.convert.splits import side_of
+from wdspipe.convert.splits import SplitRecord, side_of
 from wdspipe.media.hashing import as_hashes, near_groups
 from wdspipe.shards.manifest import SIDES
 from wdspipe.shards.tar.writer import END_MARKER, RECORD, shard_name
@@ -72,14 +72,12 @@ class Target:
     Attributes:
         start: on each side, the first shard's number.
         holds: whether OUT has a sample already.
-        images: those that OUT has, as in `Staged.images`, each with its side. They are read only if needed.
-        has_groups: some of those may lie on another side than their hashes say.
+        split: it knows the side of each image that OUT has.
     """
 
     start: Mapping[str, int] = field(default_factory=dict)
     holds: Callable[[Staged], bool] | None = None
-    images: Iterable[tuple[bytes, str]] = ()
-    has_groups: bool = False
+    split: SplitRecord | None = None
 
 
 def plan_shards(
@@ -88,7 +86,7 @@ def plan_shards(
     if target.holds or settings.dedupe:
         samples = _without_repeats(samples, settings, target, filtered)
     if settings.eval_mod:
-        samples = _with_sides(iter(samples), settings.eval_mod, target, filtered)
+        samples = _with_sides(iter(samples), settings.eval_mod, target.split, filtered)
     if settings.max_train or settings.max_eval:
         samples = _capped(samples, settings, filtered)
     if settings.shuffle:
@@ -114,13 +112,16 @@ def _without_repeats(
         yield sample
 
 
-def _with_sides(samples: Iterator[Staged], eval_mod: int, target: Target, filtered: Counter[str]) -> Iterator[Staged]:
+def _with_sides(
+    samples: Iterator[Staged], eval_mod: int, split: SplitRecord | None, filtered: Counter[str]
+) -> Iterator[Staged]:
     """Samples go by their own hashes, one by one, until the first that may tie images together."""
-    placed = bytearray()
+    placed, has_groups = bytearray(), split and split.has_old_groups()
     for sample in samples:
-        if sample.images or target.has_groups:
+        if sample.images or has_groups:
             hashes = (bytes(placed[at : at + _DIGITS]) for at in range(0, len(placed), _DIGITS))
-            fixed = chain(target.images, ((image, side_of(image.decode(), eval_mod)) for image in hashes))
+            old = split.old_images() if split else ()
+            fixed = chain(old, ((image, side_of(image.decode(), eval_mod)) for image in hashes))
             yield from _by_groups(np.fromiter(chain([sample], samples), _TABLE), fixed, eval_mod, filtered)
             return
         placed += sample.image

@@ -115,9 +115,7 @@ def _write(reading: Reading, job: Job) -> Report:
     job.restore_entries()
     written = _WrittenChunks(job)
     split = SplitRecord(job, settings) if settings.eval_mod else None
-    target = Target(job.start, OldSet(job).test_of_samples(settings, reading.executor) if job.number else None)
-    if split:
-        target = replace(target, images=split.old_images(), has_groups=split.has_old_groups())
+    holds = OldSet(job).test_of_samples(settings, reading.executor) if job.number else None
     listing: Listing = {}
     waiting: deque[ShardPlan] = deque()
 
@@ -125,7 +123,7 @@ def _write(reading: Reading, job: Job) -> Report:
         chunks = (
             replace(chunk, work=folder.work, needs_data=chunk.number >= written.count) for chunk in reading.chunks(job)
         )
-        for plan in reading.plans(chunks, target, rejected):
+        for plan in reading.plans(chunks, Target(job.start, holds, split), rejected):
             waiting.append(plan)
             yield plan, folder
 

@@ -146,6 +146,11 @@ class _Tokens(Notation):
             reached = match.end()
 
 
+class _BarePhrase(_Tokens):
+    def _joined(self, phrase: str, marks: list[str]) -> str:
+        return super()._joined(phrase.lstrip(), marks)
+
+
 class _PhraseAfterEach(_Tokens):
     repeats_phrase = True
 
@@ -345,7 +350,7 @@ def _qwen(corners: int, grid: Grid) -> _Tokens:
     return _Tokens(pattern, start + "{}" + end, f"<|box_start|>{','.join(['({},{})'] * corners)}<|box_end|>", grid)
 
 
-_GLM = _Tokens(
+_GLM = _BarePhrase(
     rf"<\|begin_of_box\|>\s*\[?\s*{_LISTS}\s*\]?\s*<\|end_of_box\|>",
     "{} ",
     "[{},{},{},{}]",
@@ -377,7 +382,7 @@ _KOSMOS = _Tokens(
     between_marks=_BETWEEN_CELLS,
 )
 _FLORENCE = _Tokens(r"(?P<marks>(?:(?:<loc_\d{1,3}>){4})+)", "{}", "<loc_{}>" * 4, _FlorenceBins(), between_phrases="")
-_LLAVA = _Tokens(
+_LLAVA = _BarePhrase(
     f"(?P<marks>{_FRACTIONS}(?:[ ,]*{_FRACTIONS})*)",
     "{} ",
     "[{:.2f}, {:.2f}, {:.2f}, {:.2f}]",
