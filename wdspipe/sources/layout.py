@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from wdspipe.errors import BadSample, DataError, UsageError
-from wdspipe.shards.class_folders import SPLIT_NAME, is_image_name
+from wdspipe.shards.class_folders import SPLIT_NAME, is_image_name, walk_files
 from wdspipe.shards.tables.roles import SPLIT, match, unloaded_subject
 from wdspipe.sources.account import Account
 from wdspipe.sources.base import Record, Rejected, Source
@@ -19,6 +19,9 @@ from wdspipe.sources.image_paths import ImageResolver, read_file
 from wdspipe.sources.parsing.json_files import TableRow, TableRows, first_row, json_rows, leading_rows, sound_rows
 from wdspipe.sources.parsing.text_files import ENCODING_HINT, NOT_UTF8, read_head, suffix_of
 from wdspipe.sources.splits import OF_OTHER_SPLITS, files_meant, short_name, splits_meant
+
+Listing: TypeAlias = dict[str, list[str]]
+"""The files in each folder, by the folder's path within the source. That is "" or ends with a slash."""
 
 TEXT_KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".token")
 USUAL_STEMS = ("metadata", "captions")
@@ -99,6 +102,13 @@ class Layout(Source):
     @cached_property
     def resolver(self) -> ImageResolver:
         return ImageResolver.of(self, self.options)
+
+    @cached_property
+    def listing(self) -> Listing:
+        return dict(walk_files(self.path)) if self.path.is_dir() else {}
+
+    def listed_files(self) -> Iterator[str]:
+        return (prefix + name for prefix, names in self.listing.items() for name in names)
 
     def read_image(self, name: str) -> bytes:
         """An image that the layout must see itself. Where the images lie in archives, their reader replaces this."""

@@ -11,8 +11,7 @@ from wdspipe.sources.base import Phrase
 from wdspipe.sources.layout import text_of
 
 # Scripts that are written without spaces have no word boundaries to hold a phrase to.
-_LETTER = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af]"
-_IS_LETTER = re.compile(_LETTER).match
+_TWO_LETTERS = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af]{2}"
 
 
 def list_names(names: Sequence[Any]) -> tuple[str, list[tuple[int, int]]]:
@@ -71,4 +70,4 @@ def as_rows(value: Any, what: str) -> list[Any]:
 
 
 def _inside_word(caption: str, at: int) -> bool:
-    return at > 0 and bool(_IS_LETTER(caption, at - 1) and _IS_LETTER(caption, at))
+    return at > 0 and bool(re.match(_TWO_LETTERS, caption[at - 1 : at + 1]))

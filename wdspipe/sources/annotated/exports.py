@@ -149,11 +149,6 @@ class Via(RowLayout):
                 _add_via_shape(name, region["shape_attributes"], objects)
         yield objects.record(text_of(row["filename"]), "xyxy", None, without(row, "filename", "base64_img_data"))
 
-    def records(self) -> Iterator[Record | Rejected]:
-        if self._attribute is None:
-            self.account.assume('No attribute names the regions, so each is called "object".')
-        return super().records()
-
     def _names_of(self, region: TableRow) -> list[Any]:
         """A checkbox gives an object of the names that are ticked."""
         value = (region.get("region_attributes") or {}).get(self._attribute) if self._attribute else "object"
@@ -169,8 +164,11 @@ class Via(RowLayout):
                 for region in _via_regions(row):
                     used |= {name: None for name, value in (region.get("region_attributes") or {}).items() if value}
         asked = self.options.phrase_column
-        if asked in used or asked == "" or (asked is None and len(used) < 2):
-            return next(iter(used), None) if asked is None else asked or None
+        if asked == "" or (asked is None and not used):
+            self.account.assume('No attribute names the regions, so each is called "object".')
+            return None
+        if asked in used or (asked is None and len(used) == 1):
+            return asked or next(iter(used))
         raise UsageError(f"say which attribute names the regions: pass --phrase-column with one of {', '.join(used)}")
 
     @cached_property

@@ -13,18 +13,15 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 from wdspipe.errors import BadSample, DataError, StorageError, UsageError
 from wdspipe.shards.class_folders import SPLIT_NAME, class_level, is_image_name, walk_files
 from wdspipe.sources.base import Record, Rejected, folders_named
 from wdspipe.sources.image_paths import file_size, folded_name, stem_of
-from wdspipe.sources.layout import Layout, is_numbers, parsed
+from wdspipe.sources.layout import Layout, Listing, is_numbers, parsed
 from wdspipe.sources.parsing.text_files import read_annotation_text, read_text
 from wdspipe.sources.splits import OF_OTHER_SPLITS, UNASSIGNED, chosen_splits, short_name
-
-Listing: TypeAlias = dict[str, list[str]]
-"""The files in each folder, by the folder's path within the source. That is "" or ends with a slash."""
 
 _ROLE = re.compile(
     r"(jpeg)?images?|imgs?|photos|labels?|ann(o(tation)?)?s?|xmls?|jsons?|txts?|(image|label)_2|labeltxt.*|annfiles",
@@ -284,7 +281,7 @@ class PerImage(Layout):
         if not self._annotations:
             return False
         if not self.images.all:
-            files = sum(name.lower().endswith(self.suffix) for names in self.listing.values() for name in names)
+            files = sum(name.lower().endswith(self.suffix) for name in self.listed_files())
             return 2 * len(self.pairs) > files or len(self.pairs) > _SAMPLED
         own = sum(bool(pair.annotation and pair.images) for pair in self.pairs)
         alike = self._named_like_images()
@@ -302,11 +299,9 @@ class PerImage(Layout):
     def _named_like_images(self) -> dict[str, list[str]]:
         """By suffix, the files that may describe an image, since they have its stem."""
         alike: dict[str, list[str]] = {".txt": [], ".caption": [], ".xml": [], ".json": []}
-        for prefix, names in self.listing.items():
-            for name in names:
-                suffix = name[name.rfind(".") :].lower()
-                if suffix in alike and self.images.has_stem_of(name):
-                    alike[suffix].append(prefix + name)
+        for name in self.listed_files():
+            if (suffix := name[name.rfind(".") :].lower()) in alike and self.images.has_stem_of(name):
+                alike[suffix].append(name)
         return alike
 
 

@@ -24,6 +24,7 @@ from wdspipe.sources.parsing.xml_files import read_xml, root_tag
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 _OF_AN_OBJECT = "name bndbox part actions point polygon"
 _ZERO = re.compile(r"<[xy]min>\s*0([.,]0*)?\s*<")
+_IMAGE_SET = re.compile(r"(^|/)ImageSets/(Main/)?[^/]*\.txt$", re.IGNORECASE)
 _CLASS_LIST = re.compile(r"\s*\S+[ \t]+(-1|0|1)\s")
 _SHAPE = re.compile("object|box|polygon|point", re.IGNORECASE)
 _MOST_LEVELS = 5
@@ -48,13 +49,8 @@ class Voc(PerImage):
 
     def split_lists(self) -> list[str]:
         """Not `cat_train.txt`, which says for each id whether it has a cat."""
-        return [
-            prefix + name
-            for prefix, names in self.listing.items()
-            if f"/{prefix}".lower().endswith(("/imagesets/main/", "/imagesets/"))
-            for name in names
-            if name.lower().endswith(".txt") and not _CLASS_LIST.match(self.head(self.root / prefix / name))
-        ]
+        lists = filter(_IMAGE_SET.search, self.listed_files())
+        return [name for name in lists if not _CLASS_LIST.match(self.head(self.root / name))]
 
     def parse(self, pair: ImageAndFile) -> Iterator[Record]:
         root = read_xml(f"{self.root}/{pair.annotation}", self.options.encoding)

@@ -107,14 +107,9 @@ class Yolo(PerImage):
         ]
 
     def split_lists(self) -> list[str]:
-        return [
-            prefix + name
-            for prefix in ("", "data/")
-            for name in self.listing.get(prefix, ())
-            if name.lower().endswith(".txt")
-            and SPLIT_NAME.fullmatch(name[:-4])
-            and is_image_list(self.head(self.root / prefix / name))
-        ]
+        texts = (name for name in self.listed_files() if name.lower().endswith(".txt"))
+        named = (name for name in texts if SPLIT_NAME.fullmatch(name.removeprefix("data/")[:-4]))
+        return [name for name in named if is_image_list(self.head(self.root / name))]
 
     @cached_property
     def splits(self) -> dict[str, set[str]]:

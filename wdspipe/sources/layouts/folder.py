@@ -140,26 +140,22 @@ class ImageFolder(Layout):
             elif image.json and _TURNS.search(self.head(self.path / image.json, 1 << 16)):
                 yield image.json, "has turns in a form that is not read"
         used, examined = {image.json for image in self._images}, 0
-        for prefix, names in self._files.items():
-            for name in (name for name in names if prefix + name not in used):
-                if name.lower().endswith(_CANNOT_BE_SEEN_INTO) and not self._classes:
-                    yield prefix + name, "may annotate the images, and cannot be read (save it as CSV)"
-                elif suffix_of(Path(name)) not in _MAY_ANNOTATE:
-                    continue
-                elif stem_of(name) in stems:
-                    yield prefix + name, "has an image's name"
-                elif (examined := examined + 1) <= _MOST_EXAMINED and not name.lower().startswith("readme"):
-                    head = self.head(self.path / prefix / name, 1 << 16)
-                    if "\0" in head or not (head or file_size(f"{self.path}/{prefix}{name}") in (0, 2, 3)):
-                        yield prefix + name, "may annotate the images, and cannot be read as text (see --encoding)"
-                    has_fields = _ANNOTATION_FIELD.search(head) or name.lower().startswith("annotation")
-                    has_boxes = name.lower().endswith(".txt") and not self._classes and is_numbers(head)
-                    if has_fields or has_boxes or _names_images(head, stems) or layout_of(self.path / prefix / name):
-                        yield prefix + name, "seems to annotate images"
-
-    @cached_property
-    def _files(self) -> dict[str, list[str]]:
-        return dict(walk_files(self.path)) if self.path.is_dir() else {}
+        for file in (file for file in self.listed_files() if file not in used):
+            name = file.rpartition("/")[2].lower()
+            if name.endswith(_CANNOT_BE_SEEN_INTO) and not self._classes:
+                yield file, "may annotate the images, and cannot be read (save it as CSV)"
+            elif suffix_of(Path(name)) not in _MAY_ANNOTATE:
+                continue
+            elif stem_of(name) in stems:
+                yield file, "has an image's name"
+            elif (examined := examined + 1) <= _MOST_EXAMINED and not name.startswith("readme"):
+                head = self.head(self.path / file, 1 << 16)
+                if "\0" in head or not (head or file_size(f"{self.path}/{file}") in (0, 2, 3)):
+                    yield file, "may annotate the images, and cannot be read as text (see --encoding)"
+                has_fields = _ANNOTATION_FIELD.search(head) or name.startswith("annotation")
+                has_boxes = name.endswith(".txt") and not self._classes and is_numbers(head)
+                if has_fields or has_boxes or _names_images(head, stems) or layout_of(self.path / file):
+                    yield file, "seems to annotate images"
 
     @cached_property
     def _masks(self) -> set[str]:
@@ -167,7 +163,7 @@ class ImageFolder(Layout):
 
         A mask has a word such as `seg` in its path, is named after an image that has none, and is mostly flat.
         """
-        names = [prefix + name for prefix, files in self._files.items() for name in filter(is_image_name, files)]
+        names = list(filter(is_image_name, self.listed_files()))
         if not (doubtful := {name for name in names if _MASK_WORD.search(name.lower())}):
             return set()
         photos = {stem for name in names if name not in doubtful for stem in _shortened_stems(name)[:2]}
@@ -185,7 +181,7 @@ class ImageFolder(Layout):
         return [
             prefix + name
             for prefix in prefixes
-            for name in self._files[prefix]
+            for name in self.listing[prefix]
             if name.lower().endswith(_TEXT_SUFFIXES)
             and not (ABOUT_THE_SET.match(name) or name.lower().startswith(("classes.", "labels.")))
             and prefix + name.rpartition(".")[0] not in stems
@@ -194,7 +190,7 @@ class ImageFolder(Layout):
     @cached_property
     def _images(self) -> list[_ImageFile]:
         images = []
-        for prefix, files in self._files.items():
+        for prefix, files in self.listing.items():
             others = {name.lower(): prefix + name for name in files} | {name: prefix + name for name in files}
             for name in filter(is_medium_name, files):
                 if prefix + name not in self._masks:

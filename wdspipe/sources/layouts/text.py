@@ -6,7 +6,6 @@ from pathlib import Path
 
 from wdspipe import limits
 from wdspipe.errors import BadSample, UsageError
-from wdspipe.shards.class_folders import walk_files
 from wdspipe.shards.manifest import CONVERSION
 from wdspipe.sources.base import Options, Record, Rejected
 from wdspipe.sources.image_paths import UNREADABLE_MEDIA, names_media
@@ -52,10 +51,11 @@ class TextFiles(Layout):
         if self.options.images:
             yield "--images is given, and no image is named in a layout that is known"
         stems = {file.name.partition(".")[0] for file in self._files}
-        for name in self._names:
+        names = list(self.listed_files())
+        for name in names:
             if suffix_of(Path(name)) in UNREADABLE_MEDIA and Path(name).name.partition(".")[0] in stems:
                 yield f"its text seems to describe files such as {name}, which cannot be read"
-        if len(self._names) > len(self._files) and all(ABOUT_THE_SET.match(file.name) for file in self._files):
+        if len(names) > len(self._files) and all(ABOUT_THE_SET.match(file.name) for file in self._files):
             yield f"its only text is {self._files[0].name}, and the other files cannot be read"
         for path in self._files[:_MOST_EXAMINED]:
             row = first_row(path, self.options.encoding)
@@ -83,14 +83,8 @@ class TextFiles(Layout):
         return self.options.caption_column or "text"
 
     @cached_property
-    def _names(self) -> list[str]:
-        """Of all the files in a folder."""
-        folders = walk_files(self.path) if self.path.is_dir() else ()
-        return [prefix + name for prefix, names in folders for name in names]
-
-    @cached_property
     def _files(self) -> list[Path]:
-        texts = [self.path / name for name in self._names if suffix_of(Path(name)) in _PLAIN + _JSON]
+        texts = [self.path / name for name in self.listed_files() if suffix_of(Path(name)) in _PLAIN + _JSON]
         return texts if self.path.is_dir() else [self.path]
 
     def _row(self, row: TableRow) -> Iterator[Record]:

@@ -88,10 +88,11 @@ class Columns:
     def listed(self) -> str:
         return "it has " + (", ".join(self.names[:20]) or "no columns")
 
-    def mostly(self, name: str, pattern: re.Pattern[str]) -> bool:
+    def mostly(self, name: str, pattern: str) -> bool:
         """Whether most of a column's first cells are such text."""
         cells = [row.get(name) for row in self.leading]
-        return 2 * sum(isinstance(cell, str) and bool(pattern.fullmatch(cell)) for cell in cells) > len(cells)
+        texts = (cell for cell in cells if isinstance(cell, str))
+        return 2 * sum(bool(re.fullmatch(pattern, text, re.DOTALL)) for text in texts) > len(cells)
 
     def read_fields(self) -> set[str]:
         """The columns that stay in `json` although they have a role."""

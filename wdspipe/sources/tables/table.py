@@ -32,9 +32,10 @@ _CAPTION_NUMBER = re.compile(r"#\d+$")
 
 _OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
 _TEXTS = re.compile(r"""\s*\[["'].*["']\]\s*""", re.DOTALL)
-_ANY_NUMBER = re.compile(r"\s*-?[\d.]+\s*")
+_ANY_NUMBER = r"\s*-?[\d.]+\s*"
 _SMALL_NUMBER = re.compile(r"\s*\d{1,3}\s*")
-_PROSE = re.compile(r"\s*\S+\s+\S+\s+\S.*|.*[\u2e80-\u9fff]{4}.*", re.DOTALL)
+_QUESTION = r"[^?？]*[?？].*"
+_PROSE = r"\s*\S+\s+\S+\s+\S.*|.*[\u2e80-\u9fff]{4}.*"
 """Three words, or a script without spaces."""
 _ANSWERS = re.compile(r"(answer|response|completion|solution|chosen)s?")
 _OTHER_ANSWERS = re.compile(r"(\w+answer|output|target|gt|groundtruth|correct\w*|answer(key|text|idx|index))s?")
@@ -61,11 +62,9 @@ class Table(RowLayout):
         rows = self.rows_in(None if is_whole else asked)
         if parse := parser_for(self.leading, self.options):
             return parsed_rows(rows, lambda row: [parse(row, self)])
-        if self.options.question:
-            _ = self._questions  # A fault in the template is the user's, and no row's.
-        elif self.has_turns and not match(self.names, roles.TURNS):
-            self.account.assume("Each row is a question and its answer. For captions, pass --caption-column.")
         if self.has_turns:
+            if not (self.options.question or match(self.names, roles.TURNS)):
+                self.account.assume("Each row is a question and its answer. For captions, pass --caption-column.")
             return parsed_rows(rows, self.parse)
         if alike := self.columns.use_classes(self.class_words()):
             self.account.assume(f"These are classes of their own, though spelled alike: {alike[:6]}.")
@@ -343,7 +342,7 @@ def check_questions(columns: Columns) -> None:
         return
     names = [name for name in columns.names if "." not in name]
     answers = [name for name in names if _ANSWERS.fullmatch(folded(name))]
-    asking = [name for name in names if columns.mostly(name, re.compile(r"[^?？]*[?？].*", re.DOTALL))]
+    asking = [name for name in names if columns.mostly(name, _QUESTION)]
     if columns.captions:
         is_prompt = answers and match(columns.captions[:1], ["prompt", "text"])
         is_asking = columns.captions[0] in asking and not match(columns.captions[:1], ["caption", "captions"])
