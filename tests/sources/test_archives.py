@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import tarfile
 import zipfile
 
 import pytest
@@ -81,6 +82,26 @@ def test_a_cut_archive_costs_only_the_images_that_it_lacks(tmp_path):
     put(tmp_path / "in/0.csv", TABLE)
     (sample,), report = converted(tmp_path / "in", tmp_path / "out")
     assert (sample["txt"], report.rejected.total()) == ("three", 3) and "cut or corrupt" in report.assumed[0]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_corrupt_header_costs_only_its_own_image(tmp_path, pack):
+    data = tar_bytes([(f"{name}.jpg", noise(number)) for number, name in enumerate("abc")])
+    put(tmp_path / "in/0.tar", pack(data.replace(b"b.jpg", b"?.jpg")))
+    put(tmp_path / "in/0.csv", "image,caption\nc.jpg,three\nb.jpg,two\na.jpg,one\n")
+    samples, report = converted(tmp_path / "in", tmp_path / "out")
+    assert [(s["jpg"], s["txt"]) for s in samples] == [(noise(2), "three"), (noise(0), "one")]
+    assert report.rejected == {"missing image": 1} and "cut or corrupt" in report.assumed[0]
+
+
+def test_a_hard_link_has_the_image_of_its_target(tmp_path):
+    original = put(tmp_path / "a.jpg", noise(0))
+    (tmp_path / "b.jpg").hardlink_to(original)
+    table = put(tmp_path / "in/0.csv", "image,caption\nb.jpg,linked\n")
+    with tarfile.open(tmp_path / "in/0.tar", "w") as tar:
+        for name in ("a.jpg", "b.jpg"):
+            tar.add(tmp_path / name, name)
+    assert converted(table, tmp_path / "out")[0][0]["jpg"] == noise(0)
 
 
 def test_shards_and_loose_images_are_not_taken_for_archives(tmp_path):

@@ -102,7 +102,7 @@ class LabelStudio(RowLayout):
         urls = defaultdict(set)
         for row in sound_rows(self.rows()):
             with suppress(*ROW_FAULTS):  # A faulty task is rejected in its turn.
-                _results(row)
+                _results(row)  # One without an annotation claims no image.
                 urls[self._locate(self._url(row))].add(_path(self._url(row)))
         return urls
 

@@ -1,10 +1,8 @@
 """Tars and zips of images or videos, with their captions in a table beside them."""
 
-import io
 import os
 import posixpath
 import shutil
-import tarfile
 import tempfile
 import zipfile
 import zlib
@@ -15,7 +13,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from wdspipe import limits
 from wdspipe.errors import BadSample, DataError, UsageError
@@ -23,6 +21,7 @@ from wdspipe.shards.class_folders import is_visible
 from wdspipe.shards.compression import BrokenStream, decompressed
 from wdspipe.shards.finding.locate import TAR_NAME
 from wdspipe.shards.tables.roles import IMAGE_FILES, items_in, match
+from wdspipe.shards.tar.scan import Flaw, Member, scan_tar
 from wdspipe.sources.annotated.coco import Coco
 from wdspipe.sources.base import Record, Rejected, digest_of, is_archive
 from wdspipe.sources.image_paths import folded_name, is_medium_name, is_url
@@ -38,13 +37,13 @@ from wdspipe.sources.videos import with_videos_lifted
 
 _PEEKED_FILES = 50
 _MOST_SHARED_TABLES = _PEEKED_ARCHIVES = 10
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, BrokenStream, NotImplementedError, RuntimeError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, BrokenStream, NotImplementedError, RuntimeError)
 
 
 class _File(NamedTuple):
     name: str
     size: int
-    open: Callable[[], IO[bytes] | None]
+    read: Callable[[], bytes]
 
 
 class Archives(Layout):
@@ -161,11 +160,11 @@ class _Images:
         self._used: set[int] = set()
         self._last: tuple[int, bytes] = -1, b""
         for archive in archives:
-            try:
-                for file in _files_in(archive, stack):
-                    self._add(file, _stem(archive))
-            except _DAMAGE as error:
-                self.damage.append(f"{archive.name} is cut or corrupt ({error}), so images may be missing.")
+            flaws: list[object] = []
+            for file in _files_in(archive, stack, flaws):
+                self._add(file, _stem(archive))
+            if flaws:
+                self.damage.append(f"{archive.name} is cut or corrupt ({flaws[0]}), so images may be missing.")
 
     def filled(self, record: Record) -> Record | Rejected:
         """The record with the bytes of its images and videos in place of their names."""
@@ -210,9 +209,8 @@ class _Images:
             raise BadSample("image too large", f"{name} is past {limits.MEMBER_BYTES}")
         if number != self._last[0]:  # An image's captions share its bytes, which is how they are told to be one's.
             try:
-                with file.open() or io.BytesIO() as content:
-                    self._last = number, content.read()
-            except (*_DAMAGE, KeyError) as error:
+                self._last = number, file.read()
+            except _DAMAGE as error:
                 raise BadSample("unreadable image", f"{name}: {error}") from None
         return file.name, self._last[1]
 
@@ -228,32 +226,49 @@ def _archives_beside(table: Path) -> list[Path]:
     return [path for path in beside if _stem(path) == _stem(table)] or beside
 
 
-def _files_in(archive: Path, stack: ExitStack, *, names_only: bool = False) -> Iterator[_File]:
-    """A compressed tar is unpacked into a temporary file, since rows may name its images in any order."""
-    if archive.suffix.lower() == ".zip":
-        packed = stack.enter_context(zipfile.ZipFile(archive))
-        files = (_File(i.filename, i.file_size, partial(packed.open, i)) for i in packed.infolist() if not i.is_dir())
-    else:
-        stream = decompressed(stack.enter_context(archive.open("rb")))
-        if not (stream.seekable() or names_only):
-            unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            with suppress(BrokenStream):  # It then shows as a cut tar.
-                shutil.copyfileobj(stream, unpacked)
-            unpacked.seek(0)
-            stream = unpacked
-        tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r|" if names_only else "r:"))  # noqa: SIM115
-        files = (_File(i.name, i.size, partial(tar.extractfile, i)) for i in tar if i.isfile() or i.islnk())
-    for file in files:
-        name = posixpath.normpath(file.name.replace("\\", "/"))
-        if all(map(is_visible, name.split("/"))):
-            yield file._replace(name=name)
+def _files_in(archive: Path, stack: ExitStack, flaws: list[object], *, names_only: bool = False) -> Iterator[_File]:
+    """Its visible files, which can be read while `stack` is open. What cannot be listed is added to `flaws`."""
+    try:
+        if archive.suffix.lower() == ".zip":
+            packed = stack.enter_context(zipfile.ZipFile(archive))
+            entries = (entry for entry in packed.infolist() if not entry.is_dir())
+            files: Iterator[_File] = (_File(one.filename, one.file_size, partial(packed.read, one)) for one in entries)
+        else:
+            stream = decompressed(stack.enter_context(archive.open("rb")))
+            if not (stream.seekable() or names_only):  # Rows may name its images in any order, so it is unpacked.
+                unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                with suppress(BrokenStream):  # It then shows as a cut tar.
+                    shutil.copyfileobj(stream, unpacked)
+                unpacked.seek(0)
+                stream = unpacked
+            files = _files_of_tar(stream, flaws)
+        for file in files:
+            name = posixpath.normpath(file.name.replace("\\", "/"))
+            if all(map(is_visible, name.split("/"))):
+                yield file._replace(name=name)
+    except _DAMAGE as error:
+        flaws.append(error)
+
+
+def _files_of_tar(stream: BinaryIO, flaws: list[object]) -> Iterator[_File]:
+    def content(member: Member) -> bytes:
+        stream.seek(member.offset)
+        return stream.read(member.size)
+
+    by_name: dict[str | None, Member] = {}
+    for found in scan_tar(stream, load=False):
+        if isinstance(found, Flaw):
+            flaws.append(found.detail)
+        else:
+            member = by_name[found.name] = by_name.get(found.link, found)  # A hard link has its target's content.
+            yield _File(found.name, member.size, partial(content, member))
 
 
 def _some_names(archives: Sequence[Path]) -> list[str]:
     names: list[str] = []
     for archive in archives[:_PEEKED_ARCHIVES]:
-        with suppress(*_DAMAGE), ExitStack() as stack:
-            names.extend(file.name for file in islice(_files_in(archive, stack, names_only=True), _PEEKED_FILES))
+        with ExitStack() as stack:
+            names += (file.name for file in islice(_files_in(archive, stack, [], names_only=True), _PEEKED_FILES))
     return names
 
 
