@@ -177,11 +177,14 @@ def ungrounded(folder: Path, photos: Photos, count: int) -> None:
 
 
 def _distinct(photos: Photos, count: int) -> Iterator[dict[str, Any]]:
-    """Small photographs, which differ in a comment where their pixels repeat."""
-    small = {picture: shrunk(picture) for picture in {photo["jpg"] for photo in photos[:count]}}
+    """Small photographs with a number written on each, and captions of two sentences, so that none repeats."""
+    small = {picture: Image.open(io.BytesIO(shrunk(picture))) for picture in {photo["jpg"] for photo in photos[:count]}}
     for number, photo in enumerate(islice(cycle(photos), count)):
-        picture = small[photo["jpg"]]
-        yield {"jpg": picture[:2] + b"\xff\xfe\x00\x0a%08d" % number + picture[2:], "txt": photo["txt"].strip()}
+        image, buffer = small[photo["jpg"]].copy(), io.BytesIO()
+        ImageDraw.Draw(image).text((4, 4), str(number), "red")
+        image.save(buffer, "JPEG", quality=90)
+        second = photos[(number + 1 + number // len(photos)) % len(photos)]
+        yield {"jpg": buffer.getvalue(), "txt": f"{photo['txt'].strip()} {second['txt'].strip()}"}
 
 
 def _words(photos: Photos, sentences: int, seed: int) -> str:
