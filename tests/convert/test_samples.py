@@ -236,17 +236,17 @@ def test_dedupe_knows_a_copy_with_other_metadata_and_not_one_that_exif_turns(tmp
     assert [sample["json"]["image"] for sample in samples] == ["a.jpg", "c.jpg"]
 
 
-def test_dedupe_decodes_only_the_images_whose_captions_repeat(tmp_path, monkeypatch):
+def test_dedupe_decodes_only_the_images_whose_captions_come_with_other_files_too(tmp_path, monkeypatch):
     for number in range(5):
         put(tmp_path / f"{number}.jpg", noise(900 + number))
     Image.fromarray(decode_pixels(noise(900))[0]).save(tmp_path / "0.png")
-    names = ["0.jpg", "0.jpg", "1.jpg", "2.jpg", "3.jpg", "4.jpg", "0.png"]
-    captions = ["alone", "a dog", "b", "c", "d", "a dog", " a dog"]
+    names = ["0.jpg", "0.jpg", "1.jpg", "2.jpg", "3.jpg", "4.jpg", "4.jpg", "0.png", "4.jpg", "2.jpg"]
+    captions = ["alone", "a dog", "b", "c", "d", "a dog", "e", " a dog", "e", "c"]
     source = put(tmp_path / "rows.jsonl", [{"image": n, "caption": c} for n, c in zip(names, captions, strict=True)])
     decoded = []
     monkeypatch.setattr(
         "wdspipe.convert.images.decode_pixels", lambda data: decoded.append(data) or decode_pixels(data)
     )
     samples, report = converted(source, tmp_path / "out", dedupe=True)
-    assert [sample["json"]["image"] for sample in samples] == names[:-1] and report.filtered == {"duplicate": 1}
+    assert [sample["json"]["image"] for sample in samples] == names[:-3] and report.filtered == {"duplicate": 3}
     assert decoded == [noise(900), noise(904), (tmp_path / "0.png").read_bytes()]

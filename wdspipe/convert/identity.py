@@ -35,21 +35,31 @@ class Hashes:
 
 
 def repeated_captions(records: Iterable[Record | Rejected]) -> Hashes | None:
-    """Hashes of those that several records have. None if that is so of most of the first.
+    """Hashes of those that come with several different files. None if that is so of most of the first.
 
-    A record with any other caption is no duplicate whatever its pixels, so its image need not be decoded.
+    With any other caption, a duplicate has the very same bytes, so no image need be decoded to find it.
     """
-    hashes = map(_caption_hash, records)
-    leading = list(islice(hashes, _LEADING_RECORDS))
-    if 2 * len(set(leading)) <= len(leading):
+    pairs = ((_caption_hash(record) or 0, _files_hash(record)) for record in records)
+    leading = set(islice(pairs, _LEADING_RECORDS))
+    if 2 * len({caption for caption, _ in leading}) <= len(leading):
         return None
-    every = np.sort(np.fromiter(filter(None, chain(leading, hashes)), np.uint64))
-    return Hashes([every[1:][every[1:] == every[:-1]]])
+    distinct = np.unique(np.fromiter((pair for pair in chain(leading, pairs) if pair[0]), "u8,u8"))["f0"]
+    return Hashes([distinct[1:][distinct[1:] == distinct[:-1]]])
 
 
 def with_own_captions(items: Iterable[object], repeated: Hashes) -> tuple[int, ...]:
-    """The numbers of the records whose captions no other has."""
+    """The numbers of the records whose captions are not among those."""
     return tuple(number for number, hashed in enumerate(map(_caption_hash, items)) if hashed and hashed not in repeated)
+
+
+def _files_hash(record: object) -> int:
+    """Of a record's images, or their names, and of the members that may be further ones."""
+    if not isinstance(record, Record):
+        return 0
+    files = [*record.images, *without(record.members, "json", "txt").values()]
+    return xxh3_64_intdigest(
+        ascii([xxh3_64_intdigest(one) if isinstance(one, bytes) else one for one in files]).encode()
+    )
 
 
 def _caption_hash(record: object) -> int | None:

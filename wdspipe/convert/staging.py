@@ -71,7 +71,7 @@ class Chunk:
 
     Attributes:
         inner_settings: for images inside a record's members, whose format stays unless one was asked for.
-        unique: the numbers of the items that are known to be no duplicates, and so need no hash of their pixels.
+        unique: the numbers of the items whose duplicates would have the same bytes, so that no pixels need be hashed.
         sealed: its result, if the job had finished.
         work: the work folder. Without one, nothing is kept.
     """
@@ -282,7 +282,7 @@ class Stage:
 
     def _image(self, image: Given, suffix: str | None, settings: Settings) -> PreparedImage:
         """An image's captions mostly follow one another, and it is prepared once for them all."""
-        if self._last is None or self._last[0] != image or (settings.dedupe and not self._last[1].dedupe):
+        if self._last is None or self._last[0] != image or self._last[1] is not settings:
             try:
                 prepared = prepare_image(self._files.data(image), settings, suffix, self._files.file(image))
                 self._last = image, settings, prepared
