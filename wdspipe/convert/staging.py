@@ -93,12 +93,17 @@ def data_path(work: Path, number: int) -> Path:
 
 
 def is_only_copied(chunk: Chunk) -> bool:
-    """Whether its samples are JPEGs from other shards that nothing looks into. Sending those is most of their cost."""
-    settings = chunk.settings
+    """Whether its samples hold JPEGs that nothing looks into, and no turns to parse. Sending those costs the most."""
+    settings = chunk.inner_settings
     if not settings.keeps_images or settings.transform or settings.logits or settings.ignore_fields:
         return False
-    records = (item for item in chunk.items if isinstance(item, Record))
-    return all(record.suffix in ("jpg", "jpeg") and not samples.may_be_in_old_form(record) for record in records)
+    return all(_is_plain_jpeg(item) for item in chunk.items if isinstance(item, Record))
+
+
+def _is_plain_jpeg(record: Record) -> bool:
+    is_plain = record.caption is not None or record.label is not None or record.suffix is not None
+    is_jpeg = isinstance(record.image, bytes) and record.image.startswith(b"\xff\xd8")
+    return is_plain and is_jpeg and not (record.videos or samples.may_be_in_old_form(record))
 
 
 def stage_chunk(chunk: Chunk) -> tuple[ChunkResult, list[str]]:
