@@ -1,4 +1,5 @@
 import pickle
+import tarfile
 from datetime import date
 from itertools import islice
 
@@ -10,7 +11,7 @@ from webdataset.tariterators import tar_file_expander, url_opener
 import wdspipe
 from tests.flamingo import sets
 from tests.flamingo.sets import PIXELS, SLOTS, as_lists
-from tests.support import write_tar
+from tests.support import tar_bytes, write_tar
 from wdspipe import ConcatDataset, ResampledShards, SharedEpoch, group_by_keys_nothrow, tarfile_to_samples_nothrow
 from wdspipe.flamingo import collate, decode, tokenize
 
@@ -181,3 +182,36 @@ def test_files_are_renamed_and_selected_as_webdataset_does(tmp_path):
     ranks = [wdspipe.ResampledShards(url, 1, rank=rank, world_size=2) for rank in range(2)]
     divided = [sample for shards in ranks for sample in members(wdspipe.tarfile_to_samples_nothrow(shards, **options))]
     assert sorted(divided, key=str) == theirs
+
+
+def renamed(path):
+    """The samples under new keys and without their arrays, and the errors."""
+    errors = []
+    samples = tarfile_to_samples_nothrow(
+        [{"url": str(path)}],
+        lambda error: errors.append(str(error)) or True,
+        rename_files=lambda name: f"new/{name.replace('_mask', '.mask')}",
+        select_files=lambda name: not name.endswith(".npy"),
+    )
+    return {sample["__key__"]: sample for sample in samples}, errors
+
+
+@pytest.mark.parametrize("cut", ["b_mask.png", "b.npy", "b.txt"])
+def test_a_cut_leaves_no_half_of_a_renamed_sample(tmp_path, cut):
+    names = [f"{key}{end}" for key in "ab" for end in (".jpg", "_mask.png", ".npy", ".txt")]
+    data = tar_bytes((name, name.upper().encode()) for name in names)
+    (tmp_path / "a.tar").write_bytes(data[: data.index(cut.upper().encode()) + 2])
+    samples, (error,) = renamed(tmp_path / "a.tar")
+    assert list(samples) == ["new/a"]
+    assert "cut shard" in error
+
+
+def test_a_hard_link_is_followed_to_a_file_that_was_renamed_or_left_out(tmp_path):
+    path = write_tar(tmp_path / "a.tar", [("a_mask.png", b"mask"), ("a.npy", b"array")])
+    with tarfile.open(path, "a") as tar:
+        for name, target in ("b_mask.png", "a_mask.png"), ("b.bin", "a.npy"):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.LNKTYPE, target
+            tar.addfile(link)
+    samples, errors = renamed(path)
+    assert (samples["new/b"]["mask.png"], samples["new/b"]["bin"], errors) == (b"mask", b"array", [])

@@ -44,8 +44,8 @@ def split_name(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-def key_of(flaw: Flaw) -> str | None:
-    return parts[0] if flaw.name and (parts := split_name(flaw.name)) else None
+def key_of(flaw: Flaw, split: Split = split_name) -> str | None:
+    return parts[0] if flaw.name and (parts := split(flaw.name)) else None
 
 
 def group_members(entries: Iterable[Member | Flaw], split: Split = split_name) -> Iterator[Group | Flaw]:
@@ -56,23 +56,24 @@ def group_members(entries: Iterable[Member | Flaw], split: Split = split_name) -
 def by_key(entries: Iterable[Member | Flaw], split: Split) -> Iterator[Group | Flaw]:
     """Neighbouring members with one key, as groups. One next to a flaw may have lost members to it, and is marked."""
     group: Group | None = None
-    flaw: Flaw | None = None
+    follows_flaw, flawed_key = False, None
     for entry in entries:
         if isinstance(entry, Flaw):
+            follows_flaw, flawed_key = True, key_of(entry, split)
             if group:
-                group.beside_flaw |= entry.name is None
-                group.broken |= entry.shifted or key_of(entry) == group.key
+                group.beside_flaw |= flawed_key is None
+                group.broken |= entry.shifted or flawed_key == group.key
                 yield group
             yield entry
-            group, flaw = None, entry
+            group = None
         elif parts := split(entry.name):
             key, suffix = parts
             if group is None or group.key != key or suffix in group.members:
                 if group:
                     yield group
                 group = Group(key, entry.start)
-                if flaw:
-                    group.beside_flaw, group.broken, flaw = flaw.name is None, key_of(flaw) == key, None
+                if follows_flaw:
+                    group.beside_flaw, group.broken, follows_flaw = flawed_key is None, flawed_key == key, False
             group.members[suffix] = entry
             group.end = entry.end
     if group:
