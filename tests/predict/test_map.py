@@ -193,3 +193,10 @@ def test_a_file_in_a_store_goes_on_and_is_guarded_alike(shards, out, tmp_path, m
     monkeypatch.setenv("WDSPIPE_CACHE", str(tmp_path / "another machine"))
     with pytest.raises(UsageError, match="exists"):
         wdspipe.map_shards(shards, Length, url)
+
+
+def test_a_key_that_is_not_utf8_costs_only_its_own_row(tmp_path, out):
+    tar = write_tar(tmp_path / "a.tar", [("a.txt", b"x"), ("caf\udce9.txt", b"x")])
+    report = wdspipe.map_shards(tar, lambda samples: [{"n": 1} for _ in samples], out)
+    assert (report.rows, json.loads(out.read_text())["key"]) == (1, "a")
+    assert json.loads((tmp_path / "out.jsonl.failed.jsonl").read_text())["key"] == "caf?"

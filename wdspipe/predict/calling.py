@@ -119,7 +119,6 @@ class Caller:
             raise DataError(detail)
         if self._failures >= _MOST_FAILURES and not self._has_worked:
             raise UsageError(f"the first {_MOST_FAILURES} samples all failed: {detail}")
-        detail = detail.encode(errors="replace").decode()
         return {"position": position, "row": {"key": key, "reason": reason, "detail": detail, CONTENT_ID: content}}
 
     def _misfit(self, what: str) -> UsageError:

@@ -19,7 +19,7 @@ from wdspipe.curate.results import OutputFile
 from wdspipe.errors import DataError, UsageError, check_count, import_named, name_of_function
 from wdspipe.fingerprint import fingerprint_of
 from wdspipe.predict.calling import Caller, Failure, Outcome, parted
-from wdspipe.predict.files import line_of, rows_file, write_rows
+from wdspipe.predict.files import rows_file, write_rows
 from wdspipe.predict.ranks import launched_ranks
 from wdspipe.processes import HERE, ShowProgress, Work
 from wdspipe.shards import mapping
@@ -174,7 +174,9 @@ class MapJob:
                 failures.append({"key": damage.key, "reason": damage.reason, "detail": str(damage)})
                 report.failed[damage.reason] += damage.samples
         if failures:
-            write_rows(self._failed_file, lambda: map(line_of, failures))
+            lines = [f"{json.dumps(failure, ensure_ascii=False)}\n" for failure in failures]
+            # A key or a message may hold bytes that are not UTF-8, which orjson refuses.
+            write_rows(self._failed_file, lambda: (line.encode(errors="replace") for line in lines))
             report.failed_file = str(self._failed_file)
         elif self._failed_file.exists():
             self._failed_file.remove()
