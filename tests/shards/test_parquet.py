@@ -2,6 +2,7 @@ import io
 import json
 import os
 import random
+import sys
 from datetime import date
 
 import pyarrow as pa
@@ -11,9 +12,10 @@ from PIL import Image
 
 from tests.shards.in_place import check_contract, content, scanned, served, uploaded
 from tests.support import picture, write_tar
-from wdspipe.errors import NotFoundError
+from wdspipe.errors import NotFoundError, UsageError
 from wdspipe.shards import recent
 from wdspipe.shards.finding import locate as locating
+from wdspipe.shards.finding.build_index import save_file_list
 from wdspipe.shards.finding.locate import locate
 from wdspipe.shards.members import IMAGE_SUFFIXES
 from wdspipe.shards.tables import parquet
@@ -282,3 +284,12 @@ def test_altered_bytes_never_raise(tmp_path):
         (shard,) = locate(path)
         samples, damage = scanned([shard])
         assert len(samples) + sum(d.samples for d in damage) == shard.count_samples()
+
+
+def test_without_pyarrow_files_can_be_listed_and_reading_is_refused_at_once(tmp_path, monkeypatch):
+    write(tmp_path / "a.parquet", {"caption": ["a"]})
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    save_file_list(locating.find_shards(tmp_path / "*.parquet"), tmp_path / "list.json")
+    assert "a.parquet" in (tmp_path / "list.json").read_text()
+    with pytest.raises(UsageError, match=r"\[parquet\] extra"):
+        locate(tmp_path / "list.json", refresh=False)

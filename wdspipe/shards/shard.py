@@ -179,6 +179,9 @@ class Shard(ABC):
     def read_footer(self) -> None:  # noqa: B027 (most formats have none)
         """Fill in `count`, `size`, `fields` and `classes`, where the file states them itself."""
 
+    def import_reader(self) -> None:  # noqa: B027 (most formats need none)
+        """Import the library that reads this format, so that its absence shows before any worker starts."""
+
     def apply_listing(self, listed: Entry) -> None:
         """Take on what a manifest says of the shard."""
         self.count, self.size, self.fields = listed.count, listed.size, listed.fields

@@ -57,6 +57,8 @@ def locate(shards: patterns.Locations, storage: Storage | None = None, *, refres
     for shard in found[: CHECKED_SHARDS if refresh else 0]:
         if urls.is_local(shard.url):
             shard.refresh(few=len(found) <= OPENED_SHARDS)
+    for shard in {type(shard): shard for shard in found}.values():
+        shard.import_reader()
     return found
 
 
@@ -343,9 +345,8 @@ class _Locator:
 
 
 def _parquet_shard(url: str, storage: Storage) -> Shard:
-    from wdspipe.shards.tables.parquet import ParquetShard, arrow
+    from wdspipe.shards.tables.parquet import ParquetShard
 
-    arrow()  # So that its absence shows before any worker starts.
     return ParquetShard(url, storage)
 
 

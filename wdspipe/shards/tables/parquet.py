@@ -44,6 +44,9 @@ class ParquetShard(TableShard):
         with self._open():
             pass
 
+    def import_reader(self) -> None:
+        arrow()
+
     def count_samples(self) -> int:
         try:
             self.read_footer()
