@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from inspect import Signature, signature
 from typing import TYPE_CHECKING, Any
 
@@ -80,8 +80,7 @@ WORKERS = option("N", "Parallel workers.  [default: one for each core, up to 16]
 OVERWRITE = switch("--overwrite", "Replace what an earlier job wrote there.")
 STRICT = switch("--strict", "Stop at the first sample that is rejected.")
 
-_row_option = partial(option, group="Rows, as a Loader makes them")
-_filter_option = partial(option, group="Filters")
+_ROWS, _FILTERS = "Rows, as a Loader makes them", "Filters"
 
 
 def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -104,16 +103,16 @@ def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]]
 
 
 def filters(
-    caption: str | None = _filter_option("REGEX", "Only captions that hold this, whatever the case."),
-    key: str | None = _filter_option("GLOB", "Only keys that match, as in 'cat_*'."),
-    has: list[str] | None = _filter_option("FIELD", "Only samples with it. Repeatable."),
-    lacks: list[str] | None = _filter_option("FIELD", "Only samples without it. Repeatable."),
-    min_size: int | None = _filter_option(
-        "SIZE", "Only samples of at least this size, as in 20kB.", parser=parse_bytes
+    caption: str | None = option("REGEX", "Only captions that hold this, whatever the case.", group=_FILTERS),
+    key: str | None = option("GLOB", "Only keys that match, as in 'cat_*'.", group=_FILTERS),
+    has: list[str] | None = option("FIELD", "Only samples with it. Repeatable.", group=_FILTERS),
+    lacks: list[str] | None = option("FIELD", "Only samples without it. Repeatable.", group=_FILTERS),
+    min_size: int | None = option(
+        "SIZE", "Only samples of at least this size, as in 20kB.", parser=parse_bytes, group=_FILTERS
     ),
-    max_size: int | None = _filter_option("SIZE", "Only samples of at most this size.", parser=parse_bytes),
-    min_side: int | None = _filter_option("PIXELS", "Only images with no shorter side."),
-    max_side: int | None = _filter_option("PIXELS", "Only images with no longer side."),
+    max_size: int | None = option("SIZE", "Only samples of at most this size.", parser=parse_bytes, group=_FILTERS),
+    min_side: int | None = option("PIXELS", "Only images with no shorter side.", group=_FILTERS),
+    max_side: int | None = option("PIXELS", "Only images with no longer side.", group=_FILTERS),
 ) -> "Filter":
     from wdspipe.inspect.choosing import Filter
 
@@ -121,14 +120,18 @@ def filters(
 
 
 def rows(
-    tokenizer: str | None = _row_option(
-        "NAME", "A Hugging Face name or folder. Samples are then made into rows of tokens."
+    tokenizer: str | None = option(
+        "NAME", "A Hugging Face name or folder. Samples are then made into rows of tokens.", group=_ROWS
     ),
-    processor: str | None = _row_option("NAME", "The same for a vision-language model: the rows of ModelInputs."),
-    max_length: int | None = _row_option("N", "Tokens in a row.  [default: 608, or 4096 with --processor]", min=1),
-    image_tokens: int = _row_option("N", "Token slots for each image.", default=256, min=1),
-    settings: list[str] | None = _row_option(
-        "NAME=VALUE", "An option of the task: use_format_v2=true. Repeatable.", "--set"
+    processor: str | None = option(
+        "NAME", "The same for a vision-language model: the rows of ModelInputs.", group=_ROWS
+    ),
+    max_length: int | None = option(
+        "N", "Tokens in a row.  [default: 608, or 4096 with --processor]", min=1, group=_ROWS
+    ),
+    image_tokens: int = option("N", "Token slots for each image.", default=256, min=1, group=_ROWS),
+    settings: list[str] | None = option(
+        "NAME=VALUE", "An option of the task: use_format_v2=true. Repeatable.", "--set", group=_ROWS
     ),
 ) -> "Reader | None":
     """None without a tokenizer or a processor, and then torch is not imported."""

@@ -21,12 +21,13 @@ from wdspipe.storage.atomic import open_atomically
 
 _FORMATS = (".parquet", ".csv", ".tsv", ".json", ".jsonl")
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 40, 60
+_OUT_HELP = f"Write the result to {', '.join(_FORMATS)}."
 
 
 def query(
     arguments: list[str] = argument("SHARDS... [SQL]", "DuckDB's SQL, in which the table is called samples."),
     joins: list[Path] | None = jobs.JOINS,
-    out: Path | None = option("FILE", f"Write the result to {', '.join(_FORMATS)}.", "--out", "-o"),
+    out: Path | None = option("FILE", _OUT_HELP, "--out", "-o"),
     as_json: bool = options.AS_JSON,
     encoding: str | None = jobs.ENCODING,
     workers: int | None = options.WORKERS,
