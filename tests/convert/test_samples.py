@@ -1,5 +1,6 @@
 """What becomes of boxes and pictures, and who can read the result."""
 
+import base64
 import io
 import json
 import os
@@ -12,7 +13,7 @@ from PIL import Image
 
 import wdspipe
 from tests.convert.helpers import captioned, converted, grounding, noise, put, put_pictures, rejections, tree
-from tests.support import run_wdspipe
+from tests.support import run_wdspipe, write_tar
 from wdspipe.convert import convert
 from wdspipe.media.decoding import decode_pixels, read_header
 from wdspipe.samples.logits import LogitReader
@@ -250,3 +251,11 @@ def test_dedupe_decodes_only_the_images_whose_captions_come_with_other_files_too
     samples, report = converted(source, tmp_path / "out", dedupe=True)
     assert [sample["json"]["image"] for sample in samples] == names[:-3] and report.filtered == {"duplicate": 3}
     assert decoded == [noise(900), noise(904), (tmp_path / "0.png").read_bytes()]
+
+
+def test_dedupe_decodes_images_that_lie_inside_json(tmp_path):
+    with_comment = noise(1)[:2] + b"\xff\xfe\0\4hi" + noise(1)[2:]
+    pairs = [(noise(1), "a dog"), (with_comment, "a dog"), (noise(2), "b"), (noise(3), "c")]
+    rows = [{"image_base64": base64.b64encode(data).decode(), "caption": caption} for data, caption in pairs]
+    source = write_tar(tmp_path / "in.tar", [(f"{n}.json", json.dumps(row).encode()) for n, row in enumerate(rows)])
+    assert convert(source, tmp_path / "out", workers=0, dedupe=True).filtered == {"duplicate": 1}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from wdspipe.convert.samples import may_be_in_old_form
 from wdspipe.convert.settings import Settings
 from wdspipe.errors import BadSample
 from wdspipe.samples.annotations import BOXES, LOGITS, SPANS
@@ -53,10 +54,11 @@ def with_own_captions(items: Iterable[object], repeated: Hashes) -> tuple[int, .
 
 
 def _files_hash(record: object) -> int:
-    """Of a record's images, or their names, and of the members that may be further ones."""
+    """Of a record's images, or their names, and of the members that may be or hold further ones."""
     if not isinstance(record, Record):
         return 0
-    files = [*record.images, *without(record.members, "json", "txt").values()]
+    others = record.members if may_be_in_old_form(record) else without(record.members, "json", "txt")
+    files = [*record.images, *others.values()]
     return xxh3_64_intdigest(
         ascii([xxh3_64_intdigest(one) if isinstance(one, bytes) else one for one in files]).encode()
     )
