@@ -368,6 +368,33 @@ def test_images_in_columns_of_any_name_in_archives_and_beside_their_turns(talk):
     assert text.endswith("assistant: cat")
 
 
+@pytest.mark.parametrize(
+    ("beside", "settings", "kind"),
+    [
+        ({"text": "a cat"}, {}, "conversation"),
+        ({"label": 1}, {}, "conversation"),
+        ({"caption": "a cat"}, {}, "caption"),
+        ({"caption": "a cat"}, {"caption_column": ""}, "conversation"),
+        ({"text": "a cat"}, {"caption_column": "text"}, "caption"),
+        ({"label": 1}, {"label_column": "label"}, "class"),
+    ],
+)
+def test_turns_beside_other_fields_mean_the_same_in_a_folder_and_a_table(run, tmp_path, beside, settings, kind):
+    row = {"messages": PLAIN} | beside
+    files = {"loose/a.jpg": None, "loose/a.json": row, "t.parquet": parquet({"image": picture()} | row)}
+    for source in ("loose", "t.parquet"):
+        run(files, source, **settings)
+        assert [sample.kind for sample in wdspipe.read(tmp_path / "out")] == [kind]
+
+
+def test_a_boxs_phrase_in_another_encoding_names_the_cause(run):
+    answers = ("So.", "<ref>café</ref><box>[[1, 2, 300, 400]]</box>")
+    rows = [{"image": "a.jpg", "messages": messages("Where?", answer)} for answer in answers]
+    text = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    _, report = run({"a.jpg": None, "t.jsonl": text.encode("cp1252")}, "t.jsonl", box_style="internvl")
+    assert report.rejected == {"text is not UTF-8": 1}
+
+
 def test_a_number_is_an_answer_and_an_empty_cell_is_none(run):
     rows = [{"image": "a.jpg", "question": "How many?", "answer": answer} for answer in (0, "", " ")]
     (sample,), report = run({"a.jpg": None, "t.jsonl": rows})

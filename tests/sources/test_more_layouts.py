@@ -65,7 +65,7 @@ def test_a_faulty_cell_of_vias_csv_costs_only_its_image(run):
     text = "".join(f"{name},{shape},{quoted({'kind': 'cat'})}\n" for name, shape in rows)
     samples, report = run(IMAGES | {"export.csv": "filename,region_shape_attributes,region_attributes\n" + text})
     assert [grounding(sample) for sample in samples] == [[("cat", [40, 40, 60, 60])], []]
-    assert report.rejected.total() == 1 and "line 3" in report.examples[0]
+    assert report.rejected == {"invalid JSON": 1} and "line 3" in report.examples[0] and "{cut" in report.examples[0]
 
 
 @pytest.mark.parametrize("layout", [None, "grit"])
@@ -138,6 +138,12 @@ def test_any_list_of_flickr30ks_ids_may_be_a_split(run):
     samples, report = run(SPLIT["flickr"] | {"mine.txt": "c\r\na\r\ngone\r\n"}, split="mine")
     assert [sample["json"]["image"] for sample in samples] == ["a.jpg", "c.jpg"]
     assert report.left_out == {"images of other splits": 1, "lines of mine.txt that name nothing annotated": 1}
+
+
+def test_a_lists_stray_lines_are_counted_once_for_all_splits(tmp_path):
+    source = lay_out(tmp_path / "in", SPLIT["flickr"] | {"train.txt": "a\ngone\n"})
+    report = convert(source, tmp_path / "out", workers=0)
+    assert len(report.sides) > 1 and report.left_out == {"lines of train.txt that name nothing annotated": 1}
 
 
 def test_one_split_is_in_memory_at_a_time(tmp_path, monkeypatch):

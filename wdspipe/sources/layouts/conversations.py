@@ -55,14 +55,15 @@ def conversation_record(row: TableRow, source: Layout) -> Record:
     if not (field := turns_field(row) or turns_field(row := with_turns(row))):
         raise BadSample("bad conversation", 'it needs "conversations" or "messages": a list of turns')
     row = _with_image_map_placed(row, field)
+    texts = _texts(row[field])
+    "".join(texts).encode()  # Raises for text in another encoding.
     images, info = _images_and_rest(row, options.image_column)
     account.read_fields |= {"messages", ACCEPTED} if options.question else fields_read(row)
     account.read_fields.update([options.image_column] if options.image_column else image_fields(row))
     account.read_fields |= fields_for_videos(row) if video_fields(row) else set()
     if options.box_style:
         info = _with_marks_lifted(info, field, images, source)
-    texts = _texts(info[field])
-    "".join(texts).encode()  # Raises for text in another encoding.
+        texts = _texts(info[field])
     return Record(image=images[0] if images else None, more_images=images[1:], info=info, notes=_notes_on(texts))
 
 

@@ -18,7 +18,7 @@ from wdspipe.media.decoding import decode_pil
 from wdspipe.samples.dialects.rows import has_turns, turns_field
 from wdspipe.shards.class_folders import SPLIT_NAME, class_level, images_of_other_splits, is_image_name, walk_files
 from wdspipe.shards.members import is_video_name
-from wdspipe.shards.tables.roles import Schema, pairs_are_turns
+from wdspipe.shards.tables.roles import Schema
 from wdspipe.sources.annotated.yolo import Yolo
 from wdspipe.sources.base import Record, Rejected, content_digest, digest_of
 from wdspipe.sources.image_paths import file_size, is_medium_name, read_file, stem_of
@@ -28,7 +28,7 @@ from wdspipe.sources.parsing.json_files import TableRow, read_json
 from wdspipe.sources.parsing.text_files import read_annotation_text, suffix_of
 from wdspipe.sources.tables.columns import Columns, names_in
 from wdspipe.sources.tables.questions import Questions
-from wdspipe.sources.tables.table import check_questions
+from wdspipe.sources.tables.table import are_conversations, check_questions
 
 _TEXT_SUFFIXES = (".txt", ".caption")
 _MAY_ANNOTATE = tuple(".txt .caption .xml .json .jsonl .ndjson .csv .tsv .token .yaml .yml .pts".split())
@@ -233,13 +233,8 @@ class ImageFolder(Layout):
 
     @cached_property
     def _has_turns(self) -> bool:
-        if self.options.question:
-            return True
-        rows = self._leading
-        names = ["image", *(["txt"] if self._has_text else []), *(name for row in rows for name in row)]
-        if self.options.caption_column is None and pairs_are_turns(names):  # Even a `prompt` is then no caption.
-            return any(has_turns(row, pairs=True) for row in rows)
-        return not self._columns.is_described and any(has_turns(row, pairs=False) for row in rows)
+        names = ["image", *(["caption"] if self._has_text else []), *(name for row in self._leading for name in row)]
+        return are_conversations(self._leading, names, self.options)
 
     @cached_property
     def _all_splits(self) -> list[str]:

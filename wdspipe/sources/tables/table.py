@@ -13,7 +13,7 @@ from wdspipe.shards.class_folders import is_image_name
 from wdspipe.shards.members import is_video_name
 from wdspipe.shards.tables import roles
 from wdspipe.shards.tables.roles import LABELS, QUESTIONS, ColumnRoles, Schema, folded, match, question_options
-from wdspipe.sources.base import SPLITS, Record, Rejected
+from wdspipe.sources.base import SPLITS, Options, Record, Rejected
 from wdspipe.sources.gathering import gathered
 from wdspipe.sources.image_paths import is_url
 from wdspipe.sources.layout import COLUMN_OPTIONS, RowLayout, parsed, parsed_rows, without
@@ -126,15 +126,8 @@ class Table(RowLayout):
 
     @cached_property
     def has_turns(self) -> bool:
-        """Whether the rows are conversations. Beside a column that is called a caption, turns are only stored."""
-        names, options = self.names, self.options
-        if options.question:
-            return True
-        if options.caption_column or options.box_column or options.box_format or match(names, ["caption", "captions"]):
-            return False
         typed = ["image"] if self.image_columns or self._videos else []
-        pairs = options.caption_column != "" and roles.pairs_are_turns([*names, *typed])
-        return any(has_turns(row, pairs=pairs) for row in self.leading)
+        return are_conversations(self.leading, [*self.names, *typed], self.options)
 
     @cached_property
     def columns(self) -> Columns:
@@ -284,6 +277,19 @@ def _without_caption_number(row: tuple[str, TableRow] | Rejected) -> tuple[str, 
     if not isinstance(row, Rejected) and "image" in row[1]:
         row[1]["image"] = _CAPTION_NUMBER.sub("", row[1]["image"].strip())
     return row
+
+
+def are_conversations(rows: list[TableRow], names: list[str], options: Options) -> bool:
+    """Turns are only stored where the user names other columns, and beside one that is called a caption."""
+    if options.question:
+        return True
+    if options.caption_column or options.label_column or options.box_column or options.box_format:
+        return False
+    seeks_captions = options.caption_column is None
+    if seeks_captions and match(names, ["caption", "captions"]):
+        return False
+    pairs = seeks_captions and roles.pairs_are_turns(names)
+    return any(has_turns(row, pairs=pairs) for row in rows)
 
 
 def column_of_names(rows: list[TableRow]) -> list[str]:
