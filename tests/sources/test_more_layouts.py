@@ -59,10 +59,13 @@ def test_via_asks_which_of_several_attributes_is_the_name(run):
     assert run({}, phrase_column="kind")[0][0]["txt"] == "cat"
 
 
-def test_a_faulty_cell_of_vias_csv_costs_only_its_image(run):
+@pytest.mark.parametrize("is_shape", [True, False])
+def test_a_faulty_cell_of_vias_csv_costs_only_its_image(run, is_shape):
     circle = {"name": "circle", "cx": 50, "cy": 50, "r": 10}
-    rows = [("a.jpg", quoted(circle)), ("b.jpg", quoted(RECT)), ("b.jpg", "{cut"), ("c.jpg", "{}")]
-    text = "".join(f"{name},{shape},{quoted({'kind': 'cat'})}\n" for name, shape in rows)
+    cat = quoted({"kind": "cat"})
+    faulty = ("{cut", cat) if is_shape else (quoted(RECT), "{cut")
+    rows = [("a.jpg", quoted(circle), cat), ("b.jpg", quoted(RECT), cat), ("b.jpg", *faulty), ("c.jpg", "{}", cat)]
+    text = "".join(",".join(row) + "\n" for row in rows)
     samples, report = run(IMAGES | {"export.csv": "filename,region_shape_attributes,region_attributes\n" + text})
     assert [grounding(sample) for sample in samples] == [[("cat", [40, 40, 60, 60])], []]
     assert report.rejected == {"invalid JSON": 1} and "line 3" in report.examples[0] and "{cut" in report.examples[0]

@@ -93,8 +93,9 @@ def merged(reports: Mapping[str, Report]) -> Report:
         name: sum((getattr(report, name) for report in each), Counter()) for name in _COUNTERS if name != "unused"
     }
     totals["left_out"] = Counter({why: n for why, n in totals["left_out"].items() if OF_OTHER_SPLITS not in why})
-    for why in (why for why in totals["left_out"] if "lines" in why.split()):  # Each split counts a file's anew.
-        totals["left_out"][why] = max(report.left_out[why] for report in each)
+    for why in totals["left_out"]:
+        if why.startswith(("lines of ", "title lines ")):  # They are of one file, which each split reads anew.
+            totals["left_out"][why] = max(report.left_out[why] for report in each)
     return replace(
         each[-1],
         **totals,

@@ -144,8 +144,9 @@ class Via(RowLayout):
         objects = Objects()
         for region in _via_regions(row):
             check_box(region, "shape_attributes region_attributes", self.options)
-            if isinstance(cell := region["shape_attributes"], str):
-                raise BadSample("invalid JSON", f"a region has {cell!r:.60}")
+            for cell in map(region.get, ("shape_attributes", "region_attributes")):
+                if cell and isinstance(cell, str):
+                    raise BadSample("invalid JSON", f"a region has {cell!r:.60}")
             check_box(region["shape_attributes"], _OF_A_VIA_SHAPE, self.options)
             for name in self._names_of(region):
                 _add_via_shape(name, region["shape_attributes"], objects)
