@@ -3,15 +3,22 @@
 import argparse
 import compileall
 import json
+import multiprocessing
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
 from tools.benchmarks.chart import draw
-from tools.benchmarks.harness import Bench
+from tools.benchmarks.harness import Bench, Table
+
+
+def _run(name: str, bench: Bench) -> list[Table]:
+    import_module(f"tools.benchmarks.{name}").run(bench)
+    return bench.tables
 
 
 def main() -> None:
@@ -37,7 +44,9 @@ def main() -> None:
         bench.scratch.mkdir(parents=True, exist_ok=True)
         for name in arguments.names or names:
             print(f"\n== {name} ==", flush=True)
-            import_module(f"tools.benchmarks.{name}").run(bench)
+            # In a process of its own, or it would inherit the last one's memory and its tokenizers' settings.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                bench.tables[:] = process.submit(_run, name, bench).result()
     if arguments.json:
         arguments.json.write_text(json.dumps([asdict(table) for table in bench.tables], indent=1))
     if arguments.chart:
