@@ -427,10 +427,13 @@ def test_verify_checks_shards_that_lie_beside_a_split(copies, tmp_path):
 @pytest.mark.parametrize(
     ("listed", "cause"),
     [
-        ("key,shard\n007,old.tar\n100,shard-000000.tar\n", "'007' in old.tar, .* in shard-000000.tar would stay"),
+        (
+            "key,shard\n007,old.tar\n100,shard-000000.tar\n",
+            "'007' in old.tar, which is no sample, and the sample '007' in shard-000000.tar would stay",
+        ),
         ("id,reason\n007,asked\n", "'007,asked', which is no sample"),
-        ("100\n007 asked twice\n", "the sample '007' in .* would stay"),
-        ("100\nphotos/007.jpg\n", "the sample '007' in .* would stay"),
+        ("100\n007 asked twice\n", "the sample '007' in shard-000000.tar would stay"),
+        ("100\nphotos/007.jpg\n", "the sample '007' in shard-000000.tar would stay"),
         ("other\n", "no key of .* is a sample's"),
         ("", "has no rows"),
     ],

@@ -239,7 +239,8 @@ def test_a_key_in_two_shards_needs_its_shard(tmp_path):
         write_tar(tmp_path / "s" / f"{name}.tar", [("0.txt", b"x"), (f"only-{name}.txt", b"y")])
     path = tmp_path / "join.csv"
     path.write_text("key,n\n0,1\n")
-    with pytest.raises(DataError, match=r"'0' .* is ambiguous, since .* in a.tar and b.tar .* column called shard"):
+    why = "is ambiguous, since several samples in a.tar and b.tar"
+    with pytest.raises(DataError, match=f"'0' .* {why} .* column called shard"):
         query(tmp_path / "s", "--join", path)
     path.write_text("key,shard,n\n0,b.tar,1\nonly-a,,2\n")
     assert column(tmp_path / "s", "SELECT n FROM samples", "--join", path) == [None, 2, 1, None]

@@ -159,7 +159,8 @@ def test_folders_that_are_plainly_no_classes(folders, tmp_path):
     report = convert(source, tmp_path / "out", workers=1)
     assert not any("cls" in sample["members"] for sample in report.first_samples)
     assert list(report.sides) == (folders.split() if folders.startswith("train") else [])
-    with pytest.raises(NotFoundError, match=r"holds no shards.*wdspipe convert"):
+    remedy = rf"name one of its folders \({', '.join(sorted(folders.split()))}\), or run `wdspipe convert`"
+    with pytest.raises(NotFoundError, match=f"holds no shards itself: {remedy}"):
         list(wdspipe.read(source))
     forced, _ = converted(source, tmp_path / "classes", format="classes")
     assert [sample["json"]["class"] for sample in forced] == sorted(folders.split())
